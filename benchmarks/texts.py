@@ -1,0 +1,29 @@
+"""The yardstick's token windows: WikiText-2 and GSM8K, cut into 512 tokens."""
+
+import json
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+WINDOW = 512
+
+
+def cut(tokenizer: Any, text: str, count: int, skip: int = 0) -> torch.Tensor:
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return torch.tensor(ids[skip * WINDOW : (skip + count) * WINDOW]).view(count, WINDOW)
+
+
+def gsm_text(path: Path) -> str:
+    with path.open(encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in islice(lines, 1000)]
+    return "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows)
+
+
+def calibration_windows(tokenizer: Any, data: Path) -> torch.Tensor:
+    """32 windows of each training text, alternating."""
+    wiki = cut(tokenizer, (data / "wikitext2-valid.txt").read_text(encoding="utf-8"), 32)
+    gsm = cut(tokenizer, gsm_text(data / "gsm8k-train.jsonl"), 32)
+    return torch.stack([wiki, gsm], dim=1).flatten(0, 1)

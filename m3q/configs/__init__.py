@@ -1,0 +1,1 @@
+"""Typed settings and stored files. Nothing here imports torch."""

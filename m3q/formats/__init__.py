@@ -1,0 +1,1 @@
+"""Number formats: encode, decode, size. Pure functions."""

@@ -1,0 +1,1 @@
+"""Model families, and running a model one layer at a time."""

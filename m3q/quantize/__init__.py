@@ -1,0 +1,1 @@
+"""The main job: measure, solve for widths, tune layer by layer, publish."""
