@@ -1,0 +1,80 @@
+"""Bytes to characters: gzip, byte-order marks, UTF-16 and line ends."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from m3q.errors import InputError
+from m3q.tuning.calibration.rows import MAX_ROW_CHARS
+
+# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """The file's content. Gzip is told by its first bytes: browsers unpack a download and keep its name."""
+    with path.open("rb") as raw:
+        head = raw.peek(64)
+        if head.startswith(_LFS_POINTER):
+            raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+        yield gzip.GzipFile(fileobj=raw) if head.startswith(b"\x1f\x8b") else raw
+
+
+class Characters:
+    """A text stream with \\n for every line end, which counts lines so that errors can name one."""
+
+    def __init__(self, stream: Any, name: str) -> None:
+        self.name = name
+        self.line = 1
+        self._text = io.TextIOWrapper(stream, _encoding(stream.peek(256)[:256]), errors="surrogateescape")
+
+    def read(self, size: int) -> str:
+        return self._checked(self._text.read(size))
+
+    def readline(self) -> str:
+        line = self._text.readline(MAX_ROW_CHARS + 1)
+        if len(line) > MAX_ROW_CHARS:
+            raise row_too_long(f"{self.name}, line {self.line}")
+        return self._checked(line)
+
+    def _checked(self, text: str) -> str:
+        if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
+            line = self.line + text.count("\n", 0, bad.start())
+            raise InputError(
+                f"{self.name}, line {line}: byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8 text. "
+                "Save the file as UTF-8."
+            )
+        self.line += text.count("\n")
+        # Files joined with `cat` have a mark at the start of each part.
+        return text.replace("\ufeff", "")
+
+
+def row_too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters. "
+        "Write one row a line as .jsonl, or running text as .txt."
+    )
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows as a zero in every other byte.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 4 > 4 * min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,221 @@
+"""What a row of data can be, and how to tell from its fields."""
+
+import ast
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from m3q.errors import InputError
+
+MAX_ROW_CHARS = 16_000_000
+
+_TOKENS = ("input_ids", "token_ids")
+_CHATS = ("messages", "conversations", "conversation")
+_TEXTS = ("text", "content", "document", "body", "sentence", "code")
+_PROMPTS = ("prompt", "question", "instruction", "problem", "query", "input")
+_REPLIES = ("completion", "response", "solution", "answer", "output")
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "developer": "system",
+    "function": "tool",
+    "observation": "tool",
+    "function_response": "tool",
+}
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+KNOWN_FIELDS = "text, messages, conversations, prompt and completion, question and answer, or input_ids"
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    running: bool = False  # a passage of a longer text, not a document of its own
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]  # role and content; maybe reasoning_content and tool_calls
+    tools: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+    where: str  # the vocabulary is checked later, and that error names the line too
+
+
+Row = Text | Chat | Tokens
+
+
+def field_name(key: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
+
+
+def holds_rows(names: Collection[str]) -> bool:
+    """Whether a record with these fields is one that `parse_row` reads."""
+    return any(name in names for name in (*_TOKENS, *_CHATS, *_TEXTS, *_PROMPTS))
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(field_name(key) in ("role", "from") for key in value)
+
+
+def parse_row(record: Any, where: str) -> Row | None:
+    """The row in one record of a file or dataset, or None if it is blank."""
+    if _blank(record):
+        return None
+    if isinstance(record, str):
+        return Text(record)
+    if isinstance(record, list):
+        return _chat(record, {}, where) if is_message(record[0]) else _tokens(record, None, where)
+    if not isinstance(record, dict):
+        raise InputError(f"{where}: a bare {type(record).__name__} is no row. Give it {KNOWN_FIELDS}.")
+
+    # Tables give every row every column, so an empty field counts as absent.
+    fields = {field_name(key): value for key, value in record.items() if not _blank(value)}
+    if name := _first(fields, _TOKENS):
+        return _tokens(fields[name], fields.get("attention_mask"), where)
+    if name := _first(fields, _CHATS):
+        return _chat(_nested(fields[name], name, where), fields, where)
+    prompt, reply, text = _first(fields, _PROMPTS), _first(fields, _REPLIES), _first(fields, _TEXTS)
+    if prompt and reply and text != "text":
+        return _exchange(fields, prompt, reply, where)
+    if name := text or prompt:
+        value = fields[name]
+        if isinstance(value, list) and is_message(value[0]):
+            return _chat(value, fields, where)
+        return Text(_string(value, name, where))
+    if not fields or holds_rows([field_name(key) for key in record]):
+        return None
+    found = ", ".join(ascii(key)[:40] for key in list(record)[:12])
+    raise InputError(f"{where}: none of the fields ({found}) is known. Name them {KNOWN_FIELDS}.")
+
+
+def _blank(value: Any) -> bool:
+    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+def _first(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in fields), None)
+
+
+def _nested(value: Any, name: str, where: str) -> Any:
+    """A list or object, which a table cell holds as JSON or, written by pandas, as Python."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise InputError(f"{where}: {name} holds {value[:40]!a}, not a list. Write it as a JSON list.")
+
+
+def _string(value: Any, name: str, where: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str | int | float):
+        return str(value)
+    if isinstance(value, list):
+        # Content in parts: images and audio have no text, and add nothing.
+        parts = (part.get("text") if isinstance(part, dict) else part for part in value)
+        return "\n".join(part for part in parts if isinstance(part, str))
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    raise InputError(f"{where}: {name} holds {type(value).__name__}, not text. Store it as a string.")
+
+
+def _tokens(value: Any, mask: Any, where: str) -> Tokens | None:
+    ids = _integers(value, "input_ids", where)
+    if mask is not None:
+        keep = _integers(mask, "attention_mask", where)
+        if len(keep) != len(ids):
+            raise InputError(
+                f"{where}: {len(ids)} input_ids, but an attention_mask of {len(keep)}. Make them one length."
+            )
+        ids = ids[keep != 0]
+    return Tokens(ids, where) if len(ids) else None
+
+
+def _integers(value: Any, name: str, where: str) -> np.ndarray:
+    value = _nested(value, name, where)
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        value = value[0]  # a tokenizer's batch of one
+    if isinstance(value, list) and set(map(type, value)) <= {int}:
+        try:
+            return np.array(value, dtype=np.int64)
+        except OverflowError:
+            pass
+    raise InputError(f"{where}: {name} is not a flat list of whole numbers. Write it like [12, 7, 305].")
+
+
+def _exchange(fields: dict[str, Any], prompt: str, reply: str, where: str) -> Chat | None:
+    def turns(name: str, role: str) -> list[Any]:
+        value = fields[name]
+        if isinstance(value, list) and is_message(value[0]):
+            return value
+        text = _string(value, name, where)
+        if name == "instruction" and "input" in fields:
+            text += "\n\n" + _string(fields["input"], "input", where)
+        return [{"role": role, "content": text}]
+
+    return _chat(turns(prompt, "user") + turns(reply, "assistant"), fields, where)
+
+
+def _chat(turns: Any, fields: dict[str, Any], where: str) -> Chat | None:
+    if not isinstance(turns, list) or not all(map(is_message, turns)):
+        raise InputError(
+            f'{where}: not every message has a role. Write [{{"role": "user", "content": "..."}}, ...].'
+        )
+    messages = [_message(turn, where) for turn in turns]
+    if not any(message["content"].strip() or len(message) > 2 for message in messages):
+        return None
+    if "system" in fields and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _string(fields["system"], "system", where)})
+    tools = _nested(fields.get("tools", []), "tools", where)
+    return Chat(messages, tools if isinstance(tools, list) else [tools])
+
+
+def _message(turn: dict[str, Any], where: str) -> dict[str, Any]:
+    fields = {field_name(key): value for key, value in turn.items()}
+    role = field_name(fields.get("role") or fields.get("from"))
+    body = _first(fields, ("content", "value", "text"))
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    if body is None and not calls:
+        raise InputError(f'{where}: a message from {role!a} has no content. Put its text in "content".')
+    content = _string(fields[body], body, where) if body else ""
+    if role == "function_call":  # ShareGPT's way to write a call
+        role, content, calls = "assistant", "", content
+    message: dict[str, Any] = {"role": _ROLES.get(role, role), "content": content}
+
+    reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
+    if not reasoning and message["role"] == "assistant" and (thought := _THOUGHT.match(content)):
+        reasoning, message["content"] = thought[1], content[thought.end() :]
+    if not _blank(reasoning):
+        message["reasoning_content"] = _string(reasoning, "reasoning", where).strip()
+    if calls:
+        calls = _nested(calls, "tool_calls", where)
+        message["tool_calls"] = [
+            _call(call, where) for call in (calls if isinstance(calls, list) else [calls])
+        ]
+    return message
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not function.get("name"):
+        raise InputError(f'{where}: a tool call has no name. Write {{"name": "...", "arguments": {{...}}}}.')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        # API logs hold the arguments as a string; templates loop over them as an object.
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = {"input": arguments}
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,113 @@
+"""From what the user named, or did not, to a sample of each source."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from m3q.errors import InputError
+from m3q.tuning.calibration.corpus import corpus_samples
+from m3q.tuning.calibration.files import SUFFIXES, data_files, read_rows, suffix_of
+from m3q.tuning.calibration.hub import Dataset, fetch, parse_dataset
+from m3q.tuning.calibration.sampling import CHARS_PER_TOKEN, Request, Sample, draw
+
+DEFAULT_MIX = (
+    Dataset("HuggingFaceFW/fineweb-edu", "sample-10BT", "train", ("text",), weight=8),
+    Dataset("HuggingFaceH4/ultrachat_200k", None, "train_sft", ("messages",), weight=4),
+    Dataset("open-r1/OpenR1-Math-220k", "default", "train", ("messages",), weight=5),
+    Dataset("codeparrot/codeparrot-clean-valid", None, "train", ("content",), weight=3),
+    Dataset("ise-uiuc/Magicoder-OSS-Instruct-75K", None, "train", ("problem", "solution"), weight=3),
+    Dataset("NousResearch/hermes-function-calling-v1", "func_calling", "train", ("conversations",), weight=3),
+    Dataset("wikimedia/wikipedia", "20231101.zh", "train", ("text",), weight=2),
+    Dataset("wikimedia/wikipedia", "20231101.ja", "train", ("text",)),
+    Dataset("wikimedia/wikipedia", "20231101.es", "train", ("text",)),
+    Dataset("wikimedia/wikipedia", "20231101.fr", "train", ("text",)),
+    Dataset("wikimedia/wikipedia", "20231101.ru", "train", ("text",)),
+)
+
+
+def locate(spec: str) -> Path | Dataset:
+    """A file, a folder or a dataset. What looks like a path is never looked for on the hub."""
+    path = Path(os.path.expanduser(spec))  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    try:
+        if spec and path.exists():
+            return path
+        looks_local = suffix_of(path) in SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir())
+    except OSError as error:
+        raise InputError(f"{spec[:200]} cannot be read: {error.strerror}. Check the path.") from None
+    if not looks_local and (dataset := parse_dataset(spec)):
+        return dataset
+    raise InputError(
+        f"{spec or repr(spec)}: no such file or folder. "
+        "Check the path; a dataset is named owner/name[:config][:split]."
+    )
+
+
+def named_samples(
+    specs: Sequence[str], request: Request, counts: Counter[str], say: Callable[[str], None]
+) -> list[Sample]:
+    places: dict[Path | Dataset, Path | Dataset] = {}
+    for place in map(locate, specs):
+        # A source named twice is read once: nothing is repeated.
+        places.setdefault(place.resolve() if isinstance(place, Path) else place, place)
+
+    samples = []
+    for place in places.values():
+        if isinstance(place, Path):
+            files = data_files(place) if place.is_dir() else [place]
+            # About a window of prose, so that most windows hold unbroken text.
+            rows = [read_rows(path, passage_chars=5 * request.length) for path in files]
+            sample = draw(Path(os.path.abspath(place)).name, rows, request, counts)  # noqa: PTH100 (keeps links)
+        else:
+            fetched, failed = _dataset_samples([place], request, counts)
+            if failed:
+                raise InputError(
+                    f"{place}: no such file or folder, and it cannot be read as a dataset: {failed[place]}. "
+                    "Check the name (owner/name[:config][:split]) and your access, or give a local file."
+                )
+            sample = fetched[0]
+        if not sample.row_count:
+            raise InputError(
+                f"{place} is empty. Give a source with text, or leave out --calib for the default."
+            )
+        if sample.partial:
+            say(f"Calibration: {sample.name} is large; sampling from its first {sample.row_count:,} rows.")
+        samples.append(sample)
+    return samples
+
+
+def default_samples(request: Request, counts: Counter[str], say: Callable[[str], None]) -> list[Sample]:
+    say("Calibration: fetching the default mix of datasets.")
+    samples, failed = _dataset_samples(DEFAULT_MIX, request, counts)
+    if not samples:
+        reason = Counter(failed.values()).most_common(1)[0][0]
+        say(f"Calibration: using the built-in corpus, as the default datasets are out of reach ({reason}).")
+        return corpus_samples(request.seed, counts)
+    for dataset, reason in failed.items():
+        say(f"Calibration: going on without {dataset} ({reason}).")
+    return samples
+
+
+def _dataset_samples(
+    datasets: Sequence[Dataset], request: Request, counts: Counter[str]
+) -> tuple[list[Sample], dict[Dataset, str]]:
+    samples, failed = [], {}
+    with TemporaryDirectory(prefix="m3q-calibration-") as folder:
+        # Twice what is kept, which allows for the fields that are not text.
+        fetched = fetch(datasets, Path(folder), 2 * request.chars, request.length * CHARS_PER_TOKEN)
+        for dataset, outcome in fetched.items():
+            if isinstance(outcome, str):
+                failed[dataset] = outcome
+                continue
+            try:
+                sample = draw(str(dataset), [read_rows(outcome)], request, counts)
+            except InputError as error:
+                failed[dataset] = str(error).replace(f"{outcome}, line", "row").rstrip(".")
+                continue
+            if sample.row_count:
+                samples.append(replace(sample, weight=dataset.weight))
+            else:
+                failed[dataset] = "it is empty"
+    return samples, failed
