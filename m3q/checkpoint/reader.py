@@ -1,0 +1,112 @@
+"""Lazy reading: opening a checkpoint reads headers only, and each tensor is read when it is asked for."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from m3q.checkpoint.header import StoredTensor, read_header
+from m3q.configs.stored import read_json
+from m3q.errors import InputError
+from m3q.formats.spec import DTYPES
+
+CONFIG_FILE = "config.json"
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
+CPU = torch.device("cpu")
+
+_STAGING_BYTES = 64 << 20
+_FINGERPRINT_TENSORS = 4096
+_FINGERPRINT_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: dict[str, Any]
+    tensors: Mapping[str, StoredTensor]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        return cls(folder, read_config(folder), _read_headers(folder))
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(tensor.spec.nbytes for tensor in self.tensors.values())
+
+    def read(self, name: str, device: torch.device = CPU, *, index: int | None = None) -> torch.Tensor:
+        """One tensor, or only its slice at `index` of the first dimension."""
+        return read_tensor(self.tensors[name], device, index)
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart, wherever they lie, from the config, the headers and samples of the data."""
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        stride = len(self.tensors) // _FINGERPRINT_TENSORS + 1
+        for position, (name, tensor) in enumerate(sorted(self.tensors.items())):
+            digest.update(f"{name} {tensor.spec}".encode())
+            if position % stride == 0:
+                with tensor.shard.open("rb", buffering=0) as file:
+                    file.seek(tensor.offset)
+                    digest.update(file.read(min(tensor.spec.nbytes, _FINGERPRINT_BYTES)))
+        return digest.hexdigest()
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG_FILE).is_file():
+        raise InputError(
+            f"{folder} has no {CONFIG_FILE}, so it is not a checkpoint, or not a finished one. "
+            "Give the folder that holds the model's config and its .safetensors files."
+        )
+    return read_json(folder / CONFIG_FILE)
+
+
+def read_tensor(tensor: StoredTensor, device: torch.device = CPU, index: int | None = None) -> torch.Tensor:
+    # Plain reads, because mapped pages count as the process's memory and fault in slowly.
+    shape, size, offset = tensor.spec.shape, tensor.spec.nbytes, tensor.offset
+    if index is not None:
+        shape, size = shape[1:], size // shape[0]
+        offset += index * size
+    data = torch.empty(size, dtype=torch.uint8, device=device)
+    with tensor.shard.open("rb") as file:
+        file.seek(offset)
+        for piece in data.split(_STAGING_BYTES):
+            host = torch.empty(len(piece), dtype=torch.uint8, pin_memory=True) if piece.is_cuda else piece
+            if file.readinto(host.numpy().data) != len(piece):
+                raise InputError(f"{tensor.shard} was cut short while in use. Restore it and run again.")
+            if piece.is_cuda:
+                piece.copy_(host, non_blocking=True)
+    return data.view(DTYPES[tensor.spec.dtype]).view(shape)
+
+
+def _read_headers(folder: Path) -> dict[str, StoredTensor]:
+    # Only what the index names belongs to the model: M3.1-Flash keeps a draft model's shards in a subfolder.
+    if (folder / INDEX_FILE).exists():
+        return _read_indexed(folder)
+    if (folder / SINGLE_SHARD).exists():
+        return read_header(folder / SINGLE_SHARD)
+    raise InputError(
+        f"{folder} has neither {INDEX_FILE} nor {SINGLE_SHARD}. Download the model's safetensors files; "
+        "m3q does not load pickled weights (.bin, .pt)."
+    )
+
+
+def _read_indexed(folder: Path) -> dict[str, StoredTensor]:
+    index = folder / INDEX_FILE
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+        raise InputError(f"{index} has no usable weight_map. Download it again.")
+    tensors: dict[str, StoredTensor] = {}
+    for shard in sorted(set(shard_of.values())):
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise InputError(f"{index} points outside its folder, to {shard}. Do not trust this checkpoint.")
+        for name, tensor in read_header(folder / shard).items():
+            if shard_of.get(name) != shard:
+                raise InputError(f"{shard} holds {name}, but {index} does not say so. Download both again.")
+            tensors[name] = tensor
+    if absent := min(shard_of.keys() - tensors.keys(), default=None):
+        raise InputError(f"{index} lists {absent}, but {shard_of[absent]} lacks it. Download both again.")
+    return tensors

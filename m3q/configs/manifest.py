@@ -1,0 +1,45 @@
+"""What an output checkpoint says about how it was made."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from m3q.configs.stored import StoredFormat
+from m3q.errors import InputError
+
+MANIFEST_FORMAT = StoredFormat("m3q-manifest", 1)
+MANIFEST_FILE = "m3q-manifest.json"
+PLAN_FILE = "m3q-plan.json"
+MEASUREMENT_FILE = "m3q-measurement.json"
+WORK_FOLDER = ".m3q-work"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """docs/formats.md describes each field."""
+
+    source: dict[str, Any]
+    settings: dict[str, Any]
+    calibration: dict[str, Any] | None
+    versions: dict[str, str]
+    expert_bits: float
+    stored_bits: float
+    total_bytes: int
+    layers: dict[str, dict[str, Any]]
+    left_out: dict[str, str]
+    files: list[str]
+
+    def save(self, path: Path) -> None:
+        MANIFEST_FORMAT.write(path, asdict(self))
+
+    @classmethod
+    def load(cls, path: Path) -> "Manifest":
+        try:
+            manifest = cls(**MANIFEST_FORMAT.read(path))
+            names = [PurePosixPath(name) for name in manifest.files]
+        except TypeError as error:
+            raise InputError(f"{path} is damaged ({error}). Restore it, or choose another folder.") from error
+        # --overwrite deletes the files listed here.
+        if any(name.is_absolute() or ".." in name.parts for name in names):
+            raise InputError(f"{path} lists a file outside its folder. Do not trust this checkpoint.")
+        return manifest

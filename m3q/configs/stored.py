@@ -1,0 +1,95 @@
+"""JSON files that outlive a run. Each names its format and version, and is replaced atomically."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from m3q.errors import InputError
+
+MAX_JSON_BYTES = 100_000_000  # the index of MiniMax M2, the largest such file, is 10 MB
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all, even if the power fails."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def parse_json(text: bytes, name: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON ({error}). Correct it, or get it again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{name} must hold a JSON object. Correct it, or get it again.")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Check the path.")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes. Check the path.")
+    return parse_json(path.read_bytes(), str(path))
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(_render(content).encode() + b"\n")
+
+
+def _render(value: Any, indent: str = "") -> str:
+    """Indented JSON with each list of numbers on one line, so that a layer's 256 widths stay readable."""
+    inner = indent + "  "
+    if isinstance(value, Mapping) and value:
+        members = (f"{inner}{json.dumps(str(key))}: {_render(item, inner)}" for key, item in value.items())
+        return "{\n" + ",\n".join(members) + f"\n{indent}}}"
+    if isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value):
+        return "[\n" + ",\n".join(inner + _render(item, inner) for item in value) + f"\n{indent}]"
+    return json.dumps(value)
+
+
+@dataclass(frozen=True)
+class StoredFormat:
+    name: str
+    version: int
+
+    def write(self, path: Path, content: Mapping[str, Any]) -> None:
+        write_json(path, {"format": self.name, "version": self.version, **content})
+
+    def read(self, path: Path) -> dict[str, Any]:
+        content = read_json(path)
+        name, version = content.pop("format", None), content.pop("version", None)
+        if name != self.name or not isinstance(version, int):
+            raise InputError(
+                f'{path} is not an {self.name} file: it must have "format": "{self.name}" and '
+                f'"version": {self.version}.'
+            )
+        if version > self.version:
+            raise InputError(
+                f"{path} has {self.name} version {version}, and this m3q reads up to {self.version}. "
+                "Upgrade m3q."
+            )
+        return content

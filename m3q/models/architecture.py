@@ -1,0 +1,86 @@
+"""A model's dimensions and the weights that they call for, from its config alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from m3q.errors import InputError
+from m3q.formats.spec import Shape
+from m3q.models.activation import Activation
+from m3q.models.roles import DOWN, GATE, UP, Kind, Role
+
+# Well above MiniMax's 62 layers and 256 experts; they keep a damaged config from exhausting memory.
+_LIMITS = {"num_hidden_layers": 512, "num_local_experts": 1024}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    hidden_size: int
+    vocab_size: int
+    layers: int
+    moe_layers: tuple[int, ...]
+    experts: int
+    expert_width: int
+    activation: Activation
+    layer_shapes: Mapping[Role, Shape]  # every weight inside the layers, routed experts apart
+    tied_head: bool
+    routed_gain: float = 1.0  # what the weighted sum of experts is multiplied by on its way to the residual
+    logit_divisor: float = 1.0
+
+    @property
+    def expert_weights(self) -> int:
+        return len(self.moe_layers) * self.experts * 3 * self.expert_width * self.hidden_size
+
+    def shapes(self) -> dict[Role, Shape]:
+        """Every weight that the text model needs, with gate, up and each expert on their own."""
+        table = (self.vocab_size, self.hidden_size)
+        shapes: dict[Role, Shape] = {Role(Kind.EMBEDDING): table, Role(Kind.NORM, "final"): table[1:]}
+        if not self.tied_head:
+            shapes[Role(Kind.HEAD)] = table
+        shapes.update(self.layer_shapes)
+        for layer in self.moe_layers:
+            for expert in range(self.experts):
+                shapes |= mlp_shapes(Kind.EXPERT, layer, self.hidden_size, self.expert_width, expert)
+        return shapes
+
+
+def mlp_shapes(kind: Kind, layer: int, hidden: int, width: int, expert: int | None = None) -> dict[Role, Shape]:
+    shapes = {GATE: (width, hidden), UP: (width, hidden), DOWN: (hidden, width)}
+    return {Role(kind, part, layer, expert): shape for part, shape in shapes.items()}
+
+
+def attention_shapes(layer: int, hidden: int, query_size: int, key_size: int) -> dict[Role, Shape]:
+    """The four projections, and the two norms that every layer has."""
+    return {
+        Role(Kind.NORM, "input", layer): (hidden,),
+        Role(Kind.ATTENTION, "q", layer): (query_size, hidden),
+        Role(Kind.ATTENTION, "k", layer): (key_size, hidden),
+        Role(Kind.ATTENTION, "v", layer): (key_size, hidden),
+        Role(Kind.ATTENTION, "o", layer): (hidden, query_size),
+        Role(Kind.NORM, "post_attention", layer): (hidden,),
+    }
+
+
+def size_field(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = default if config.get(key) is None else config[key]
+    if not isinstance(value, int) or not 0 < value <= _LIMITS.get(key, value):
+        bound = f" up to {_LIMITS[key]}" if key in _LIMITS else ""
+        raise InputError(
+            f"config.json needs a positive whole number{bound} for {key}, and has {value!r}. "
+            "Restore the model's own config."
+        )
+    return value
+
+
+def number_field(config: Mapping[str, Any], key: str, default: float) -> float:
+    value = config.get(key, default)
+    if not isinstance(value, int | float) or not value > 0:
+        raise InputError(
+            f"config.json needs a positive number for {key}, and has {value!r}. Restore the model's own config."
+        )
+    return float(value)
+
+
+def require_silu(config: Mapping[str, Any]) -> None:
+    if (name := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise InputError(f"config.json has hidden_act {name!r}, and m3q runs this family with silu only.")

@@ -1,0 +1,158 @@
+"""One decoder layer: transformers' own module, with its routed experts taken out and read on demand.
+
+An M3 layer's experts are 14.5 GB and the rest is 0.3 GB. Visiting one expert at a time, with all of its
+tokens, reads each once and keeps none.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from m3q.models.inventory import split_name
+from m3q.models.model import Model
+from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, Kind, Role
+
+_READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
+_BATCH_TOKENS = 4096
+
+
+class Expert(NamedTuple):
+    gate_up: torch.Tensor  # [2 * width, hidden]
+    down: torch.Tensor  # [hidden, width]
+
+
+class Assignment(NamedTuple):
+    """The tokens that chose one expert."""
+
+    tokens: torch.Tensor
+    slots: torch.Tensor  # positions in the flattened [tokens, top k] routing
+    weights: torch.Tensor  # F32 [tokens, 1]: what the expert's output is multiplied by
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """What the router hands to the experts."""
+
+    inputs: torch.Tensor  # [tokens, hidden]
+    choices: torch.Tensor  # [tokens, top k]
+    weights: torch.Tensor  # F32 [tokens, top k], the family's gain included
+    experts: int
+
+    @cached_property
+    def assignments(self) -> list[Assignment]:
+        flat = self.choices.flatten()
+        counts = torch.bincount(flat, minlength=self.experts).tolist()
+        top_k, weights = self.choices.shape[1], self.weights.flatten()
+        by_expert = flat.argsort(stable=True).split(counts)
+        return [Assignment(slots // top_k, slots, weights[slots, None]) for slots in by_expert]
+
+
+class _Recorder(nn.Module):
+    """Stands where the experts were: it keeps their arguments and adds nothing to the layer's output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+
+    def forward(self, inputs: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        self.calls.append((inputs, choices, weights))
+        return torch.zeros_like(inputs)
+
+
+class Layer:
+    def __init__(
+        self,
+        model: Model,
+        index: int,
+        module: nn.Module,
+        arguments: Callable[[int], dict[str, Any]],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        """`module` has no weights yet. `arguments` gives its masks and positions for a batch size."""
+        self.model, self.index, self.module = model, index, module
+        self.device, self.dtype = device, dtype
+        self.architecture = model.architecture
+        self.has_experts = index in model.architecture.moe_layers
+        self._arguments = arguments
+        self._recorder = _Recorder()
+        if self.has_experts:
+            block = module.get_submodule(model.family.moe_block)
+            block.experts = self._recorder
+            router = block.get_submodule(model.family.router)
+            router.register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
+
+        state = {}
+        self.dense_linears: dict[Role, nn.Module] = {}
+        for name in module.state_dict():
+            path = split_name(name)[0]
+            role = model.family.layer_role(index, path)
+            if role is None:
+                raise RuntimeError(f"this release of transformers has a weight unknown to m3q: {name}")
+            # M3's routing biases lie near 16, where BF16 steps by 0.125 and would change the choices.
+            state[name] = model.weight(role, device).to(torch.float32 if role.kind is Kind.ROUTER else dtype)
+            if role.kind in DENSE_KINDS:
+                self.dense_linears[role] = module.get_submodule(path)
+        module.load_state_dict(state, assign=True)
+        module.requires_grad_(False)
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Advance `[windows, length, hidden]` through the layer, in place."""
+        if dispatch := self.run_without_experts(hidden):
+            for number, expert in self.experts():
+                self.add_expert(hidden, dispatch, number, expert)
+        return hidden
+
+    def batches(self, hidden: torch.Tensor) -> Sequence[torch.Tensor]:
+        return hidden.split(max(_BATCH_TOKENS // hidden.shape[1], 1))
+
+    def run_batch(self, batch: torch.Tensor) -> tuple[torch.Tensor, Dispatch | None]:
+        """The layer's output less the routed experts' share, and their work. Differentiable."""
+        output = self.module(batch, **self._arguments(len(batch)))
+        if not self.has_experts:
+            return output, None
+        inputs, choices, weights = self._recorder.calls.pop()
+        gain, experts = self.architecture.routed_gain, self.architecture.experts
+        return output, Dispatch(inputs, choices, weights * gain, experts)
+
+    def run_without_experts(self, hidden: torch.Tensor) -> Dispatch | None:
+        """`run_batch` over all windows, with the output written over `hidden`."""
+        inputs = torch.empty_like(hidden) if self.has_experts else hidden
+        routing = []
+        for batch, batch_inputs in zip(self.batches(hidden), self.batches(inputs), strict=True):
+            output, dispatch = self.run_batch(batch)
+            batch.copy_(output)
+            if dispatch:
+                batch_inputs.copy_(dispatch.inputs.view_as(batch))
+                routing.append((dispatch.choices, dispatch.weights))
+        if not routing:
+            return None
+        choices, weights = (torch.cat(pieces) for pieces in zip(*routing, strict=True))
+        return Dispatch(inputs.flatten(0, 1), choices, weights, self.architecture.experts)
+
+    def add_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, expert: Expert) -> None:
+        tokens, _, weights = dispatch.assignments[number]
+        middle = self.architecture.activation(dispatch.inputs[tokens] @ expert.gate_up.T)
+        hidden.flatten(0, 1).index_add_(0, tokens, (middle * weights).to(self.dtype) @ expert.down.T)
+
+    def expert(self, number: int) -> Expert:
+        roles = (Role(Kind.EXPERT, part, self.index, number) for part in (GATE_UP, DOWN))
+        return Expert(*(self.model.weight(role, self.device).to(self.dtype) for role in roles))
+
+    def experts(self) -> Iterator[tuple[int, Expert]]:
+        numbers = range(self.architecture.experts)
+        if self.device.type == "cpu":
+            yield from ((number, self.expert(number)) for number in numbers)
+            return
+        with ThreadPoolExecutor(_READ_AHEAD) as pool:
+            ahead: deque[Future[Expert]] = deque(pool.submit(self.expert, n) for n in numbers[:_READ_AHEAD])
+            for number in numbers:
+                if number + _READ_AHEAD in numbers:
+                    ahead.append(pool.submit(self.expert, number + _READ_AHEAD))
+                yield number, ahead.popleft().result()

@@ -1,0 +1,64 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+# Test processes run side by side, and busy threads slow each other badly.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("M3Q_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "minimax").is_dir():
+        pytest.skip("needs the real MiniMax inventories; point M3Q_SHARED at the folder that holds minimax/")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """`trained("m3")` is the folder of a tiny checkpoint, built once for all workers. Do not change it."""
+    from tests import tiny
+
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def folder_of(family):
+        folder = root / f"tiny-{family}"
+        with FileLock(root / f"{family}.lock"):
+            if not folder.exists():
+                tiny.build(folder, getattr(tiny, f"{family}_config")())
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture
+def editable(trained, tmp_path):
+    """`editable("m3", change)` is a private copy, after `change(tensors)`."""
+    from tests import tiny
+
+    def copy_of(family, change=None, name="source", **config_changes):
+        folder = shutil.copytree(trained(family), tmp_path / name)
+        if change:
+            tensors = tiny.read(folder)
+            change(tensors)
+            tiny.save(folder, tensors)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | config_changes))
+        return folder
+
+    return copy_of
