@@ -1,6 +1,7 @@
 """A conversation as the text the model would see, with nothing of it lost."""
 
 import json
+import re
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from m3q.tuning.calibration.rows import Chat
 
 # Some templates print today's date. A run resumed tomorrow must get the same tokens.
 _TODAY = datetime(2025, 1, 15)
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class ChatTemplate:
@@ -63,8 +65,10 @@ class ChatTemplate:
 
     def _apply(self, messages: list[dict[str, Any]], tools: list[Any]) -> str | None:
         try:
+            source = self._tokenizer.get_chat_template(tools=tools or None)
+            source = _CLOCK.sub(lambda call: call[1] + _TODAY.strftime(call[2]) + call[1], source)
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, tokenize=False, strftime_now=_TODAY.strftime
+                messages, tools=tools or None, chat_template=source, tokenize=False
             )
         except Exception:  # a template is a program, and may raise anything; the caller counts these rows
             return None

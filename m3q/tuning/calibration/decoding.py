@@ -53,6 +53,11 @@ class Characters:
     def _checked(self, text: str) -> str:
         if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
             line = self.line + text.count("\n", 0, bad.start())
+            if bad[0] == "\0":
+                raise InputError(
+                    f"{self.name}, line {line}: a NUL byte, so the file is binary or padded. "
+                    "Export it as plain UTF-8 text."
+                )
             raise InputError(
                 f"{self.name}, line {line}: byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8 text. "
                 "Save the file as UTF-8."

@@ -48,7 +48,7 @@ class Encoder:
             ids = self._opening + ids
         if ids and max(ids) >= self._vocab_size:
             raise InputError(
-                f"the tokenizer gives token id {max(ids)}, but the model's vocabulary has {self._vocab_size}. "
+                f"the tokenizer gives token id {max(ids)}, but the vocabulary has {self._vocab_size}. "
                 "Put the model's own tokenizer files beside its weights."
             )
         return np.array(ids, dtype=np.int64)

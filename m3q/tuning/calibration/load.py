@@ -17,6 +17,8 @@ from m3q.tuning.calibration.sampling import Request, Sample
 MIN_WINDOW = 32
 # Finished windows are someone's deliberate choice, so without --samples all are used, up to this many.
 MAX_READY_WINDOWS = 512
+# A longer row of ids is a tokenized corpus, not a window.
+MAX_READY_LENGTH = 32_768
 _COUNTS = ("rows", "blank", "used", "packed", "templated", "plain", "cut")
 
 
@@ -54,7 +56,7 @@ def load_calibration(
     )
 
     ready = _ready_length(drawn)
-    if ready and (seq_len == ready or (seq_len is None and ready >= MIN_WINDOW)):
+    if ready and (seq_len == ready or (seq_len is None and MIN_WINDOW <= ready <= MAX_READY_LENGTH)):
         length = ready
         count = samples or min(sum(len(sample.ready) for sample in drawn), request.ready_count)
     encoder = Encoder(load_tokenizer, vocab_size, counts)
@@ -83,7 +85,8 @@ def _ready_length(drawn: Sequence[Sample]) -> int:
 
 
 def _one_short_window(supplies: Sequence[Supply], seq_len: int | None) -> np.ndarray:
-    ids = supplies[0].stream()  # packing has gathered all the small sources in the first
+    # Packing has passed every source's tokens on to the last one standing.
+    ids = max((supply.stream() for supply in supplies), key=len)
     names = ", ".join(supply.sample.name for supply in supplies)
     if len(ids) < MIN_WINDOW:
         raise InputError(

@@ -53,10 +53,10 @@ class Supply:
             self.tokens += len(ids) + (0 if running else len(separator))
         return True
 
-    def adopt(self, other: "Supply") -> None:
-        """Carry a source that is too small for a window of its own."""
-        self._guests.append(other.stream())
-        self.tokens += other.tokens
+    def adopt(self, ids: np.ndarray) -> None:
+        """Carry what another source has too little of to fill a window."""
+        self._guests.append(ids)
+        self.tokens += len(ids)
 
     def stream(self) -> np.ndarray:
         parts = list(self._guests)
@@ -76,25 +76,22 @@ class Supply:
 
 def pack(supplies: Sequence[Supply], count: int, length: int, seed: int) -> tuple[np.ndarray, list[Supply]]:
     """Up to `count` windows, and the supplies that are in them. Every prefix keeps the sources' shares."""
-    large = [supply for supply in supplies if supply.holds(length)]
-    small = [supply for supply in supplies if supply not in large]
-    host = next((supply for supply in large + small if not supply.is_ready), None)
-    guests = [supply for supply in small if supply is not host]
-    if host:
-        for guest in guests:
-            host.adopt(guest)
-
-    taken = {supply: 0 for supply in supplies if supply not in guests}
-    active = list(taken)
+    taken = dict.fromkeys(supplies, 0)
+    carried = {supply: {supply} for supply in supplies}
+    active = list(supplies)
     turns: list[Supply] = []
     while active and len(turns) < count:
         supply = min(active, key=lambda supply: (taken[supply] + 0.5) / supply.sample.weight)
         if supply.holds((taken[supply] + 1) * length):
             taken[supply] += 1
             turns.append(supply)
-        else:
-            active.remove(supply)
+            continue
+        active.remove(supply)
+        if hosts := [other for other in active if not other.is_ready]:
+            host = max(hosts, key=taken.__getitem__)
+            host.adopt(supply.stream()[taken[supply] * length :])
+            carried[host] |= carried[supply]
 
     windows = {supply: iter(supply.windows(share, seed)) for supply, share in taken.items()}
     packed = np.array([next(windows[supply]) for supply in turns], dtype=np.int64).reshape(-1, length)
-    return packed, [supply for supply in supplies if (host if supply in guests else supply) in turns]
+    return packed, [supply for supply in supplies if any(supply in carried[turn] for turn in turns)]

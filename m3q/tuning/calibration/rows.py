@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,7 +87,7 @@ def parse_row(record: Any, where: str) -> Row | None:
     prompt, reply, text = _first(fields, _PROMPTS), _first(fields, _REPLIES), _first(fields, _TEXTS)
     if prompt and reply and text != "text":
         return _exchange(fields, prompt, reply, where)
-    if name := text or prompt:
+    if name := text or prompt or reply:
         value = fields[name]
         if isinstance(value, list) and is_message(value[0]):
             return _chat(value, fields, where)
@@ -147,11 +148,12 @@ def _integers(value: Any, name: str, where: str) -> np.ndarray:
     value = _nested(value, name, where)
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
         value = value[0]  # a tokenizer's batch of one
-    if isinstance(value, list) and set(map(type, value)) <= {int}:
-        try:
-            return np.array(value, dtype=np.int64)
-        except OverflowError:
-            pass
+    if isinstance(value, list) and (kinds := set(map(type, value))) <= {int, float, str}:
+        with suppress(OverflowError, ValueError):
+            ids = np.array(value, dtype=np.int64)
+            # Exports write 12 as 12.0 or "12"; 12.5 is no id.
+            if float not in kinds or np.array_equal(ids, np.array(value, dtype=np.float64)):
+                return ids
     raise InputError(f"{where}: {name} is not a flat list of whole numbers. Write it like [12, 7, 305].")
 
 

@@ -84,7 +84,7 @@ def default_samples(request: Request, counts: Counter[str], say: Callable[[str],
     if not samples:
         reason = Counter(failed.values()).most_common(1)[0][0]
         say(f"Calibration: using the built-in corpus, as the default datasets are out of reach ({reason}).")
-        return corpus_samples(request.seed, counts)
+        return corpus_samples(request, counts)
     for dataset, reason in failed.items():
         say(f"Calibration: going on without {dataset} ({reason}).")
     return samples
