@@ -1,0 +1,123 @@
+import gzip
+import json
+
+import pytest
+
+from m3q.errors import InputError
+from m3q.tuning.calibration import json_records
+from m3q.tuning.calibration.files import read_rows
+from m3q.tuning.calibration.rows import MAX_ROW_CHARS, Chat, Text, parse_row
+
+TEXTS = [Text('Café, "noir"'), Text("two\nlines")]
+RECORDS = [{"text": row.text} for row in TEXTS]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+EXCHANGE = Chat([{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}])
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return [row for row in read_rows(tmp_path / name) if row]
+
+    return read
+
+
+SPELLINGS = {
+    "plain.jsonl": JSONL,
+    "bom-crlf.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16-unmarked.jsonl": JSONL.encode("utf-16-le"),
+    "packed.JSONL.GZ": gzip.compress(JSONL.encode()),
+    "unpacked.jsonl.gz": JSONL,
+    "lines.json": JSONL,
+    "array.json": json.dumps(RECORDS, indent=2),
+    "strings.json": json.dumps([row.text for row in TEXTS]),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "comma.csv": 'id,text\n1,"Café, ""noir"""\n2,"two\nlines"\n',
+    "titled.csv": 'My export\r\n\r\nID; Text \r\n1;"Café, ""noir"""\r\n;\r\n2;"two\r\nlines"\r\n',
+    "one-column.csv": 'text\nCafé, "noir"\n"two\nlines"',
+    "tabs.tsv": 'id\ttext\n1\tCafé, "noir"\n2\t"two\nlines"\n'.encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_way_to_save_the_rows_reads_the_same(read, name):
+    assert read(name, SPELLINGS[name]) == TEXTS
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_parquet_reads_the_same(read, tmp_path, pack):
+    pyarrow = pytest.importorskip("pyarrow")
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "table")
+    content = (tmp_path / "table").read_bytes()
+    assert read("a.parquet", pack(content)) == TEXTS
+    with pytest.raises(InputError, match=r"cut\.parquet is not a whole Parquet file"):
+        read("cut.parquet", pack(content[:-20]))
+
+
+def test_json_rows_that_straddle_reads_are_whole(read, monkeypatch):
+    monkeypatch.setattr(json_records, "_CHUNK", 16)
+    records = [{"text": "é" * size, "kept": True} for size in range(1, 60)]
+    assert read("a.json", json.dumps(records, indent=1)) == [Text(record["text"]) for record in records]
+
+
+def test_unquoted_tsv_may_start_a_cell_with_a_quote(read):
+    assert read("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\tnext\n') == [Text('"Hi," she said'), Text("next")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": EXCHANGE.messages},
+        EXCHANGE.messages,
+        {"messages": repr(EXCHANGE.messages)},
+        {"conversations": [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4"}]},
+        {"messages": [{"role": "User", "content": [{"type": "text", "text": "2+2?"}]}, EXCHANGE.messages[1]]},
+        {"prompt": "2+2?", "completion": "4"},
+        {"prompt": EXCHANGE.messages[:1], "completion": EXCHANGE.messages[1:]},
+        {"Question": "2+2?", "Answer": 4, "text": None},
+        {"instruction": "2+2?", "input": "", "output": "4"},
+    ],
+)
+def test_every_chat_layout_gives_the_same_messages(record):
+    assert parse_row(record, "here") == EXCHANGE
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [1.0, 2.0], ["1", "2"], "[1, 2]", [[1, 2]]])
+def test_token_ids_as_exports_write_them(ids):
+    assert parse_row({"input_ids": ids}, "here").ids.tolist() == [1, 2]
+
+
+FAULTS = {
+    "broken.jsonl": ('{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: the row is not valid JSON"),
+    "cut.json": ('[{"text": "a"},\n', "line 2: the file ends before its closing"),
+    "deep.json": ('{"text": ' + "[" * 100_000, "line 1: the row is nested too deeply"),
+    "fields.jsonl": (
+        '{"text": "a"}\n{"id": 1, "blurb": "b"}\n',
+        r"line 2: none of the fields \('id', 'blurb'",
+    ),
+    "ids.jsonl": ('{"input_ids": [1, 2.5]}\n', "line 1: input_ids is not a flat list of whole numbers"),
+    "roles.jsonl": ('{"messages": ["a"]}\n', "line 1: not every message has a role"),
+    "latin.txt": ("one\ncafé\n".encode("latin-1"), "line 2: byte 0xe9 is not UTF-8"),
+    "binary.txt": (b"some text, and then \0", "line 1: a NUL byte"),
+    "headless.csv": ("just,some words\n", "line 1: 'just,some words' names no known column"),
+    "ragged.csv": ("id,text\n1,a\n2,b, c\n", "line 3: 3 cells under 2 column names"),
+    "open.csv": ('id,text\n1,"a\n2,b\n', "line 2: a quote is left open"),
+    "cut.txt.gz": (gzip.compress(b"words " * 99)[:-9], "is damaged or cut short"),
+    "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    "sheet.xlsx": ("PK", "the suffix names no known format"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_bad_file_is_refused_by_name_line_and_cause(read, name):
+    content, message = FAULTS[name]
+    with pytest.raises(InputError, match=f"{name}[,:]? {message}"):
+        read(name, content)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '\n{"text": "'), ("a.csv", "text\n")])
+def test_row_past_the_limit_is_refused(read, name, start):
+    with pytest.raises(InputError, match="line 2: the row is longer than the limit of 16,000,000"):
+        read(name, start + "a" * (MAX_ROW_CHARS + 1) + '"}\n')
