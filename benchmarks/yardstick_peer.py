@@ -38,7 +38,9 @@ def main() -> None:
         ignore_scale_zp_bits=True,
         enable_torch_compile=False,
     )
-    attention = {name: {"bits": 16} for name, _ in model.named_modules() if name.endswith("_proj") and "self_attn" in name}
+    attention = {
+        name: {"bits": 16} for name, _ in model.named_modules() if name.endswith("_proj") and "self_attn" in name
+    }
     peer = AutoRound(
         model,
         tokenizer,
@@ -54,7 +56,11 @@ def main() -> None:
         enable_torch_compile=False,
     )
     peer.quantize_and_save(str(args.output), format="auto_round:auto_gptq")
-    timing = {"wall_s": time.perf_counter() - wall, "cpu_s": time.process_time() - cpu, "threads": torch.get_num_threads()}
+    timing = {
+        "wall_s": time.perf_counter() - wall,
+        "cpu_s": time.process_time() - cpu,
+        "threads": torch.get_num_threads(),
+    }
     (args.output / "timing.json").write_text(json.dumps(timing))
     print(timing)
 

@@ -51,7 +51,11 @@ def m2_config(layers=2, **changes):
 def m3_config(layers=3, **changes):
     """The first layer is dense. The indexer acts on windows longer than 32 tokens."""
     flags = [0] + [1] * (layers - 1)
-    merging = {"image_token_compression_method": "patch_merge", "spatial_merge_size": 2, "temporal_patch_size": 2}
+    merging = {
+        "image_token_compression_method": "patch_merge",
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+    }
     text = {
         **_COMMON,
         "num_hidden_layers": layers,
@@ -82,7 +86,12 @@ def m3_config(layers=3, **changes):
         "model_type": "minimax_m3_vl",
         "torch_dtype": "bfloat16",
         "text_config": {**text, **changes},
-        "vision_config": {**vision, "patch_size": 2, "image_size": 8, "img_token_compression_config": merging},
+        "vision_config": {
+            **vision,
+            "patch_size": 2,
+            "image_size": 8,
+            "img_token_compression_config": merging,
+        },
         "projector_hidden_size": 64,
         "image_token_index": 286,
         "video_token_index": 287,
@@ -182,7 +191,11 @@ _GRANITE_RENAMES = {
 
 
 def _official(state, model_type):
-    renames = {"minimax_m2": _RENAMES, "minimax_m3_vl": _M3_RENAMES | _RENAMES, "granitemoe": _GRANITE_RENAMES}
+    renames = {
+        "minimax_m2": _RENAMES,
+        "minimax_m3_vl": _M3_RENAMES | _RENAMES,
+        "granitemoe": _GRANITE_RENAMES,
+    }
     tensors = {}
     for name, tensor in state.items():
         for pattern, replacement in renames[model_type].items():

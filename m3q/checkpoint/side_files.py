@@ -26,7 +26,11 @@ class SideFiles:
     def of(cls, checkpoint: Checkpoint, reserved: Collection[str] = ()) -> "SideFiles":
         """`reserved` names the files that the output has its own version of."""
         folder = checkpoint.folder
-        model_files = {folder / CONFIG_FILE, folder / INDEX_FILE, *(t.shard for t in checkpoint.tensors.values())}
+        model_files = {
+            folder / CONFIG_FILE,
+            folder / INDEX_FILE,
+            *(t.shard for t in checkpoint.tensors.values()),
+        }
         kept, left_out = [], {}
         for path in sorted(set(_walk(folder)) - model_files):
             name = path.relative_to(folder).as_posix()

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from m3q.checkpoint.reader import INDEX_FILE
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
+from m3q.configs.stored import read_json
 from m3q.errors import InputError
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
@@ -18,7 +20,7 @@ class Source:
 
     @classmethod
     def locate(cls, text: str) -> "Source":
-        """For a hub id this fetches the JSON files only, which is enough to refuse a model."""
+        """For a hub id this fetches all but the weights, which is enough to refuse a model or its data."""
         path = Path(text).expanduser()
         if path.is_dir():
             return cls(str(path.resolve()), path.resolve())
@@ -27,20 +29,29 @@ class Source:
         hub_id = _HUB_ID.fullmatch(text)
         if not hub_id:
             raise InputError(f"{text}: no such folder, and it is not a hub id such as MiniMaxAI/MiniMax-M3.")
-        folder = _snapshot(hub_id["repo"], hub_id["revision"], allow=["config.json", "*.index.json"])
+        folder = _snapshot(hub_id["repo"], hub_id["revision"], (*FOREIGN_WEIGHTS, ".safetensors"))
         return cls(hub_id["repo"], folder, revision=folder.name)
+
+    def missing_bytes(self) -> int:
+        """What `download` has yet to fetch, by the index's own total."""
+        if not self.revision or not (self.folder / INDEX_FILE).exists():
+            return 0
+        match read_json(self.folder / INDEX_FILE):
+            case {"metadata": {"total_size": int(total)}}:
+                return max(total - sum(shard.stat().st_size for shard in self.folder.glob("*.safetensors")), 0)
+        return 0
 
     def download(self) -> None:
         """Complete the hub cache's copy, at the revision that `locate` found."""
         if self.revision:
-            _snapshot(self.name, self.revision, ignore=[f"*{suffix}" for suffix in FOREIGN_WEIGHTS])
+            _snapshot(self.name, self.revision, FOREIGN_WEIGHTS)
 
 
-def _snapshot(repo: str, revision: str | None, allow: list[str] | None = None, ignore: list[str] | None = None) -> Path:
+def _snapshot(repo: str, revision: str | None, skipped: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=allow, ignore_patterns=ignore))
+        return Path(snapshot_download(repo, revision=revision, ignore_patterns=[f"*{end}" for end in skipped]))
     except errors.GatedRepoError as error:
         raise InputError(f"{repo} is gated. Accept its terms on the hub, then set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

@@ -38,11 +38,11 @@ class Store:
     def load_record(self, name: str) -> dict[str, Any]:
         return WORK_FORMAT.read(self.folder / name)
 
-    def save_tensors(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        write_shard(self.folder / name, tensors)
+    def save_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        write_shard(self.folder / name, {"value": tensor})
 
-    def load_tensors(self, name: str, device: torch.device = CPU) -> dict[str, torch.Tensor]:
-        return {key: read_tensor(tensor, device) for key, tensor in read_header(self.folder / name).items()}
+    def load_tensor(self, name: str, device: torch.device = CPU) -> torch.Tensor:
+        return read_tensor(read_header(self.folder / name)["value"], device)
 
     def discard(self, name: str) -> None:
         path = self.folder / name
@@ -112,6 +112,9 @@ class WorkFolder(Store):
                 )
         self._clear()
         self.save_record(_SETTINGS, settings)
+
+    def used_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*"))
 
     def staged_files(self) -> list[str]:
         return sorted(path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file())

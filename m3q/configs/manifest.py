@@ -1,5 +1,6 @@
 """What an output checkpoint says about how it was made."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -28,6 +29,16 @@ class Manifest:
     layers: dict[str, dict[str, Any]]
     left_out: dict[str, str]
     files: list[str]
+
+    def width_shares(self) -> dict[int, float]:
+        """The share of routed-expert weights at each width."""
+        sizes: Counter[int] = Counter()
+        for layer in self.layers.values():
+            sizes.update(2 * layer.get("gate_up_bits", []) + layer.get("down_bits", []))
+        return {bits: sizes[bits] / sizes.total() for bits in sorted(sizes)}
+
+    def unreached_experts(self) -> int:
+        return sum(layer.get("tokens", []).count(0) for layer in self.layers.values())
 
     def save(self, path: Path) -> None:
         MANIFEST_FORMAT.write(path, asdict(self))

@@ -89,7 +89,6 @@ class StoredFormat:
             )
         if version > self.version:
             raise InputError(
-                f"{path} has {self.name} version {version}, and this m3q reads up to {self.version}. "
-                "Upgrade m3q."
+                f"{path} has {self.name} version {version}, and this m3q reads up to {self.version}. Upgrade m3q."
             )
         return content

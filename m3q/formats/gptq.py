@@ -45,8 +45,7 @@ class Gptq:
     def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
         """The scheme that the headers imply. Damaged parts give one whose layout they fail to match."""
         words, groups = (
-            parts[suffix].shape[0] if suffix in parts and parts[suffix].shape else 1
-            for suffix in ("qweight", "scales")
+            parts[suffix].shape[0] if suffix in parts and parts[suffix].shape else 1 for suffix in ("qweight", "scales")
         )
         bits = min(WIDTHS, key=lambda width: abs(shape[-1] * width - words * 32))
         return Scheme(bits, max(shape[-1] // max(groups, 1), 1))

@@ -43,10 +43,14 @@ def signed_peak(groups: torch.Tensor) -> torch.Tensor:
     return torch.where(-low > high, low, high)
 
 
+def round_at_scales(weight: torch.Tensor, scales: torch.Tensor, bits: int) -> QuantizedWeight:
+    half, scales = 2 ** (bits - 1), storable(scales.float())
+    groups = weight.float().unflatten(-1, (scales.shape[-1], -1))
+    codes = (groups / scales.unsqueeze(-1)).round_().clamp_(-half, half - 1)
+    return QuantizedWeight(codes.flatten(-2).to(torch.int8), scales.half(), bits)
+
+
 def round_to_nearest(weight: torch.Tensor, scheme: Scheme) -> QuantizedWeight:
     """Plain rounding. The lowest code has no positive twin, so the scale's sign puts the peak on it."""
-    groups = weight.float().unflatten(-1, (-1, scheme.group_size))
-    half = 2 ** (scheme.bits - 1)
-    scales = storable(signed_peak(groups) / -half)
-    codes = (groups / scales.unsqueeze(-1)).round_().clamp_(-half, half - 1)
-    return QuantizedWeight(codes.flatten(-2).to(torch.int8), scales.half(), scheme.bits)
+    peaks = signed_peak(weight.unflatten(-1, (-1, scheme.group_size))).float()
+    return round_at_scales(weight, peaks / -(2 ** (scheme.bits - 1)), scheme.bits)

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from m3q.errors import InputError
 from m3q.models.inventory import split_name
-from m3q.models.model import Model
+from m3q.models.model import Model, is_finite
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, Kind, Role
 
 _READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
 _BATCH_TOKENS = 4096
+_EXPERT_TOKENS = 16384
 
 
 class Expert(NamedTuple):
@@ -33,6 +35,11 @@ class Assignment(NamedTuple):
     tokens: torch.Tensor
     slots: torch.Tensor  # positions in the flattened [tokens, top k] routing
     weights: torch.Tensor  # F32 [tokens, 1]: what the expert's output is multiplied by
+
+    def pieces(self) -> Iterator["Assignment"]:
+        """Parts of bounded size: one expert may get every token."""
+        for start in range(0, len(self.tokens), _EXPERT_TOKENS):
+            yield Assignment(*(column[start : start + _EXPERT_TOKENS] for column in self))
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,17 @@ class Dispatch:
         top_k, weights = self.choices.shape[1], self.weights.flatten()
         by_expert = flat.argsort(stable=True).split(counts)
         return [Assignment(slots // top_k, slots, weights[slots, None]) for slots in by_expert]
+
+    def token_counts(self) -> list[int]:
+        return [len(assignment.tokens) for assignment in self.assignments]
+
+
+def require_finite_output(tensor: torch.Tensor, layer: int) -> None:
+    if not is_finite(tensor):
+        raise InputError(
+            f"Layer {layer} gives NaN or infinite values on the calibration data, though its weights are "
+            "finite. The source or its config.json is damaged: download it again."
+        )
 
 
 class _Recorder(nn.Module):
@@ -137,16 +155,16 @@ class Layer:
         return Dispatch(inputs.flatten(0, 1), choices, weights, self.architecture.experts)
 
     def add_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, expert: Expert) -> None:
-        tokens, _, weights = dispatch.assignments[number]
-        middle = self.architecture.activation(dispatch.inputs[tokens] @ expert.gate_up.T)
-        hidden.flatten(0, 1).index_add_(0, tokens, (middle * weights).to(self.dtype) @ expert.down.T)
+        for tokens, _, weights in dispatch.assignments[number].pieces():
+            middle = self.architecture.activation(dispatch.inputs[tokens] @ expert.gate_up.T)
+            hidden.flatten(0, 1).index_add_(0, tokens, middle.mul_(weights) @ expert.down.T)
 
     def expert(self, number: int) -> Expert:
         roles = (Role(Kind.EXPERT, part, self.index, number) for part in (GATE_UP, DOWN))
         return Expert(*(self.model.weight(role, self.device).to(self.dtype) for role in roles))
 
     def experts(self) -> Iterator[tuple[int, Expert]]:
-        numbers = range(self.architecture.experts)
+        numbers = range(self.architecture.experts if self.has_experts else 0)
         if self.device.type == "cpu":
             yield from ((number, self.expert(number)) for number in numbers)
             return

@@ -22,20 +22,30 @@ MINIMAX_LAYER_NAMES: Names = {
     ),
     (Kind.EXPERT, GATE): ("block_sparse_moe.experts.{E}.w1", "mlp.experts.{E}.gate_proj"),
     (Kind.EXPERT, UP): ("block_sparse_moe.experts.{E}.w3", "mlp.experts.{E}.up_proj"),
-    (Kind.EXPERT, DOWN): ("block_sparse_moe.experts.{E}.w2", "mlp.experts.{E}.down_proj", "mlp.experts.down_proj"),
+    (Kind.EXPERT, DOWN): (
+        "block_sparse_moe.experts.{E}.w2",
+        "mlp.experts.{E}.down_proj",
+        "mlp.experts.down_proj",
+    ),
     (Kind.EXPERT, GATE_UP): ("mlp.experts.gate_up_proj",),
 }
 
 
 def router_shapes(layer: int, experts: int, hidden: int) -> dict[Role, Shape]:
-    return {Role(Kind.ROUTER, "weight", layer): (experts, hidden), Role(Kind.ROUTER, "bias", layer): (experts,)}
+    return {
+        Role(Kind.ROUTER, "weight", layer): (experts, hidden),
+        Role(Kind.ROUTER, "bias", layer): (experts,),
+    }
 
 
 def with_partial_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Some transformers releases ignore `rotary_dim`, and would then rotate every channel."""
     if config.get("rotary_dim") is None:
         return dict(config)
-    return {"partial_rotary_factor": size_field(config, "rotary_dim") / size_field(config, "head_dim"), **config}
+    return {
+        "partial_rotary_factor": size_field(config, "rotary_dim") / size_field(config, "head_dim"),
+        **config,
+    }
 
 
 def _architecture(config: Mapping[str, Any]) -> Architecture:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -48,18 +47,10 @@ class Model:
         stored = self.inventory.weights.get(role)
         return stored.module if stored else self.family.name_of(role)
 
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        folder = self.checkpoint.folder
-        advice = "Copy the model's tokenizer files into it, or give --calib rows of input_ids."
-        # Without these files transformers builds an empty tokenizer and raises nothing.
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-            raise InputError(f"{folder} has no tokenizer.json. {advice}")
-        try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises bare Exception
-            raise InputError(f"The tokenizer in {folder} does not load ({error}). {advice}") from error
+    def passenger(self, name: str) -> torch.Tensor:
+        """A vision or draft tensor, as it is stored."""
+        tensor = self.checkpoint.read(name)
+        return require_finite(tensor, name) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
 
     def _decode(self, stored: StoredWeight, device: torch.device, index: int | None = None) -> torch.Tensor:
         read = self.checkpoint.read
@@ -67,8 +58,12 @@ class Model:
         return require_finite(stored.storage.decode(parts), " or ".join(stored.tensors.values()))
 
 
-def require_finite(weight: torch.Tensor, name: str) -> torch.Tensor:
+def is_finite(tensor: torch.Tensor) -> bool:
     # The extremes carry any NaN or infinity, and finding them makes no copy.
-    if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def require_finite(weight: torch.Tensor, name: str) -> torch.Tensor:
+    if not is_finite(weight):
         raise InputError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
     return weight

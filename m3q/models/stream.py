@@ -75,8 +75,7 @@ class StreamedModel:
 
     def head(self) -> Head:
         gain, weight = (
-            self.model.weight(role, self.device).to(self.dtype)
-            for role in (Role(Kind.NORM, "final"), Role(Kind.HEAD))
+            self.model.weight(role, self.device).to(self.dtype) for role in (Role(Kind.NORM, "final"), Role(Kind.HEAD))
         )
         norm = copy.deepcopy(self._empty_norm)
         norm.load_state_dict({"weight": gain}, assign=True)

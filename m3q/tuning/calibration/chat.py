@@ -89,9 +89,7 @@ def _tools_as_text(chat: Chat) -> Chat:
     messages = []
     for message in chat.messages:
         message = dict(message)
-        calls = [
-            f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.pop("tool_calls", [])
-        ]
+        calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.pop("tool_calls", [])]
         message["content"] = "\n".join(filter(None, [message["content"], *calls]))
         if message["role"] == "tool" and "<tool_response>" not in message["content"]:
             message["content"] = f"<tool_response>{message['content']}</tool_response>"

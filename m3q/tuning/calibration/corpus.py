@@ -55,9 +55,7 @@ def _chat(document: str) -> dict[str, Any]:
         elif tag == "think":
             thought = body
         else:
-            turn = (
-                {"role": "assistant", "tool_calls": body} if tag == "call" else {"role": tag, "content": body}
-            )
+            turn = {"role": "assistant", "tool_calls": body} if tag == "call" else {"role": tag, "content": body}
             messages.append({**turn, "reasoning": thought})
             thought = None
     return {"messages": messages, "tools": tools}

@@ -59,8 +59,7 @@ class Characters:
                     "Export it as plain UTF-8 text."
                 )
             raise InputError(
-                f"{self.name}, line {line}: byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8 text. "
-                "Save the file as UTF-8."
+                f"{self.name}, line {line}: byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8 text. Save the file as UTF-8."
             )
         self.line += text.count("\n")
         # Files joined with `cat` have a mark at the start of each part.

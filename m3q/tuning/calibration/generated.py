@@ -132,8 +132,7 @@ def tool_chat(rng: Random) -> Any:
     goods, wanted, held = rng.choice(_GOODS), rng.randint(5, 300), rng.randint(0, 400)
     date = f"2025-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}"
     fares: list[dict[str, Any]] = [
-        {"departs": f"{hour:02}:{rng.randrange(0, 60, 5):02}", "usd": rng.randint(180, 1400)}
-        for hour in (7, 13, 21)
+        {"departs": f"{hour:02}:{rng.randrange(0, 60, 5):02}", "usd": rng.randint(180, 1400)} for hour in (7, 13, 21)
     ]
     best = min(fares, key=lambda fare: fare["usd"])
     low, spread = rng.randint(2, 22), rng.randint(4, 12)
@@ -184,15 +183,11 @@ def tool_chat(rng: Random) -> Any:
 
 
 def json_order(rng: Random) -> str:
-    lines = [
-        (goods, rng.randint(1, 40), rng.randint(99, 4999)) for goods in rng.sample(_GOODS, rng.randint(1, 3))
-    ]
+    lines = [(goods, rng.randint(1, 40), rng.randint(99, 4999)) for goods in rng.sample(_GOODS, rng.randint(1, 3))]
     order = {
         "order_id": f"{rng.getrandbits(32):08x}",
         "customer": {"type": rng.choice(_PLACES), "city": rng.choice(_CITIES)},
-        "items": [
-            {"name": goods, "quantity": count, "unit_price": cents / 100} for goods, count, cents in lines
-        ],
+        "items": [{"name": goods, "quantity": count, "unit_price": cents / 100} for goods, count, cents in lines],
         "total": sum(count * cents for _, count, cents in lines) / 100,
         "paid": rng.random() < 0.7,
     }

@@ -44,9 +44,7 @@ def fetch(datasets: Sequence[Dataset], folder: Path, chars: int, row_chars: int)
         return dict.fromkeys(datasets, reason)
     refusals = _probe({dataset.name for dataset in datasets})
     targets = {
-        dataset: folder / f"{index}.jsonl"
-        for index, dataset in enumerate(datasets)
-        if not refusals[dataset.name]
+        dataset: folder / f"{index}.jsonl" for index, dataset in enumerate(datasets) if not refusals[dataset.name]
     }
     unfinished = _download(targets, folder, chars, row_chars) if targets else ""
     return {dataset: refusals[dataset.name] or _outcome(targets[dataset], unfinished) for dataset in datasets}

@@ -49,11 +49,7 @@ def load_calibration(
     count, length = samples or default_samples, seq_len or default_seq_len
     request = Request(count, length, samples or max(count, MAX_READY_WINDOWS), vocab_size, seed)
     counts = Counter(dict.fromkeys(_COUNTS, 0))
-    drawn = (
-        data.named_samples(sources, request, counts, say)
-        if sources
-        else data.default_samples(request, counts, say)
-    )
+    drawn = data.named_samples(sources, request, counts, say) if sources else data.default_samples(request, counts, say)
 
     ready = _ready_length(drawn)
     if ready and (seq_len == ready or (seq_len is None and MIN_WINDOW <= ready <= MAX_READY_LENGTH)):

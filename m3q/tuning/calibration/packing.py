@@ -20,9 +20,7 @@ class _Piece(NamedTuple):
 class Supply:
     """One source's tokens. Rows are tokenized only when a window needs them."""
 
-    def __init__(
-        self, sample: Sample, encoder: Encoder, count: int, length: int, counts: Counter[str]
-    ) -> None:
+    def __init__(self, sample: Sample, encoder: Encoder, count: int, length: int, counts: Counter[str]) -> None:
         self.sample = sample
         self._encoder = encoder
         self._counts = counts

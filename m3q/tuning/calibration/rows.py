@@ -172,9 +172,7 @@ def _exchange(fields: dict[str, Any], prompt: str, reply: str, where: str) -> Ch
 
 def _chat(turns: Any, fields: dict[str, Any], where: str) -> Chat | None:
     if not isinstance(turns, list) or not all(map(is_message, turns)):
-        raise InputError(
-            f'{where}: not every message has a role. Write [{{"role": "user", "content": "..."}}, ...].'
-        )
+        raise InputError(f'{where}: not every message has a role. Write [{{"role": "user", "content": "..."}}, ...].')
     messages = [_message(turn, where) for turn in turns]
     if not any(message["content"].strip() or len(message) > 2 for message in messages):
         return None
@@ -203,9 +201,7 @@ def _message(turn: dict[str, Any], where: str) -> dict[str, Any]:
         message["reasoning_content"] = _string(reasoning, "reasoning", where).strip()
     if calls:
         calls = _nested(calls, "tool_calls", where)
-        message["tool_calls"] = [
-            _call(call, where) for call in (calls if isinstance(calls, list) else [calls])
-        ]
+        message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     return message
 
 

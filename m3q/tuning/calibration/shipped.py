@@ -36,9 +36,7 @@ def language_reference(seed: int, size: int) -> Iterator[str]:
     except ImportError:
         return
     # The long topics contain the short ones word for word.
-    paragraphs = dict.fromkeys(
-        part + "\n\n" for name in sorted(topics) for part in topics[name].split("\n\n")
-    )
+    paragraphs = dict.fromkeys(part + "\n\n" for name in sorted(topics) for part in topics[name].split("\n\n"))
     yield from _shuffled(_joined(paragraphs, size), seed)
 
 

@@ -40,8 +40,7 @@ def locate(spec: str) -> Path | Dataset:
     if not looks_local and (dataset := parse_dataset(spec)):
         return dataset
     raise InputError(
-        f"{spec or repr(spec)}: no such file or folder. "
-        "Check the path; a dataset is named owner/name[:config][:split]."
+        f"{spec or repr(spec)}: no such file or folder. Check the path; a dataset is named owner/name[:config][:split]."
     )
 
 
@@ -69,9 +68,7 @@ def named_samples(
                 )
             sample = fetched[0]
         if not sample.row_count:
-            raise InputError(
-                f"{place} is empty. Give a source with text, or leave out --calib for the default."
-            )
+            raise InputError(f"{place} is empty. Give a source with text, or leave out --calib for the default.")
         if sample.partial:
             say(f"Calibration: {sample.name} is large; sampling from its first {sample.row_count:,} rows.")
         samples.append(sample)

@@ -66,8 +66,7 @@ def _header(source: Characters) -> tuple[list[str], str]:
                 return names, delimiter
     if first:
         raise InputError(
-            f"{source.name}, line 1: {first[:80]!a} names no known column. "
-            f"Add a header line with {KNOWN_FIELDS}."
+            f"{source.name}, line 1: {first[:80]!a} names no known column. Add a header line with {KNOWN_FIELDS}."
         )
     return [], ""
 

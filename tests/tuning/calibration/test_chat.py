@@ -56,9 +56,7 @@ def test_template_that_emits_bos_gives_one_bos(load, jsonl, tokenizer):
     ("template", "cause"),
     [(None, "there is no chat template"), ("{{ raise_exception('no') }}", "the chat template refuses them")],
 )
-def test_chat_without_a_working_template_is_plain_text_and_says_so(
-    load, jsonl, tokenizer, said, template, cause
-):
+def test_chat_without_a_working_template_is_plain_text_and_says_so(load, jsonl, tokenizer, said, template, cause):
     tokenizer.chat_template = template
     ids = load(jsonl([{"question": "What is two and two?", "answer": "Four."}])).windows[0]
     assert tokenizer.decode(ids) == "<s>User: What is two and two?\n\nAssistant: Four.</s>"

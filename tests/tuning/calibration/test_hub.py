@@ -129,9 +129,7 @@ def test_download_that_stalls_is_killed(load, said, silent_hub, monkeypatch):
 
 
 @needs_datasets
-def test_mix_streams_by_weight_and_goes_on_without_failed_sets(
-    load, said, jsonl, local_hub, tmp_path, monkeypatch
-):
+def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl, local_hub, tmp_path, monkeypatch):
     # `datasets` takes a folder of that name for the dataset, so the real library runs with no download.
     monkeypatch.chdir(tmp_path)
     jsonl([{"input_ids": [7] * 64, "id": 1}] * 500, "acme/a/train.jsonl")

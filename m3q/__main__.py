@@ -1,0 +1,3 @@
+from m3q.cli.app import main
+
+main()

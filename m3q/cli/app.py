@@ -1,0 +1,30 @@
+"""The `m3q` command. Nothing here imports torch until a command runs, so that `--help` is instant."""
+
+from typing import Annotated
+
+import typer
+
+from m3q import __version__
+from m3q.cli.quantize import quantize
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(quantize)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"m3q {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fit MiniMax mixture-of-experts checkpoints to the GPUs you own."""
+
+
+def main() -> None:
+    app(prog_name="m3q")

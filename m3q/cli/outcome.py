@@ -1,0 +1,55 @@
+"""How every command ends: its result on stdout, or one clear error and an exit status."""
+
+import errno
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from m3q.cli.terminal import Terminal, printable
+from m3q.errors import InputError
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+DebugFlag = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+_GO_ON = "Finished layers are kept: run the same command to go on."
+
+
+class Outcome(NamedTuple):
+    data: dict[str, Any]
+    text: str
+
+
+def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool) -> None:
+    terminal = Terminal()
+    try:
+        with redirect_stdout(sys.stderr):  # libraries print, and stdout is for the result
+            outcome = work(terminal)
+    except (Exception, KeyboardInterrupt) as error:
+        if debug:
+            raise
+        status, message = _explain(error)
+        terminal.say(f"error: {message}")
+        if as_json:
+            print(json.dumps({"error": message}))
+        raise typer.Exit(status) from error
+    print(json.dumps(outcome.data) if as_json else printable(outcome.text))
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, InputError):
+        return REFUSED, str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED, f"Interrupted. {_GO_ON}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return FAILED, f"The disk is full ({error.strerror}). Free some space. {_GO_ON}"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return (
+            FAILED,
+            f"Out of memory. Stop other jobs on the device, or start over with fewer --samples. {_GO_ON}",
+        )
+    return FAILED, f"{type(error).__name__}: {error}\n{_GO_ON} Add --debug to see the traceback."

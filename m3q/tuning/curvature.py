@@ -1,0 +1,51 @@
+"""Second moments of activations and gradients. They say which rounding errors matter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_TINY = torch.finfo(torch.float32).tiny
+_ROWS_AT_ONCE = 16384
+
+
+def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left.T @ right` in F32: moments summed in BF16 are not positive definite."""
+    if left.is_cuda and left.dtype == torch.bfloat16:
+        return torch.mm(left.T, right, out_dtype=torch.float32)
+    return left.T.float() @ right.float()
+
+
+def gram(rows: torch.Tensor) -> torch.Tensor:
+    return product(rows, rows)
+
+
+def direction_gram(rows: torch.Tensor) -> torch.Tensor:
+    """The second moment of the rows' directions. Lengths of gradients vary so much that a few would decide all."""
+    total = torch.zeros(rows.shape[1], rows.shape[1], device=rows.device)
+    for piece in rows.split(_ROWS_AT_ONCE):
+        total += gram(torch.nn.functional.normalize(piece.float(), dim=1, eps=_TINY).to(rows.dtype))
+    return total
+
+
+def mean_diagonal(moment: torch.Tensor) -> torch.Tensor:
+    return moment.diagonal().mean().clamp_min(_TINY)
+
+
+def damped(moment: torch.Tensor, damping: float) -> torch.Tensor:
+    """Scaled to a mean diagonal of one, and pulled toward the identity: other text has other moments."""
+    result = moment / mean_diagonal(moment)
+    # The proportional part covers rounding errors between very large channels.
+    result.diagonal().mul_(1.01).add_(damping)
+    return result
+
+
+@contextmanager
+def fast_f32_products() -> Iterator[None]:
+    """TF32 on a GPU: ample for steering a rounding, and seven times as fast. Routers must not run under it."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before

@@ -1,0 +1,56 @@
+"""Round a layer's attention, shared-expert and dense MLP matrices."""
+
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from m3q.configs.effort import Tuning
+from m3q.configs.scheme import Scheme
+from m3q.formats.integer import QuantizedWeight, round_to_nearest
+from m3q.models.layer import Layer
+from m3q.models.roles import DOWN, Role
+from m3q.tuning.curvature import damped, fast_f32_products, gram
+from m3q.tuning.feedback import round_with_feedback
+
+_WRITE_TO_RESIDUAL = ("o", DOWN)
+
+
+def round_dense(
+    layer: Layer,
+    hidden: torch.Tensor,
+    scheme: Scheme,
+    metric: torch.Tensor,
+    tuning: Tuning,
+    kernels: ModuleType,
+) -> dict[Role, QuantizedWeight]:
+    weights = {role: linear.get_parameter("weight").detach() for role, linear in layer.dense_linears.items()}
+    if scheme.bits == 8:  # the error is a thousandth of a 3-bit expert's, and not worth a pass
+        return {role: round_to_nearest(weight, scheme) for role, weight in weights.items()}
+
+    moments, rounded = _input_moments(layer, hidden), {}
+    for role, weight in weights.items():
+        input_metric = damped(moments.pop(role), (weight.shape[1] / hidden.shape[:2].numel()) ** 0.5)
+        output_metrics = [metric] if role.part in _WRITE_TO_RESIDUAL else []
+        with fast_f32_products():
+            rounding = round_with_feedback(
+                [weight], [input_metric], output_metrics, (scheme.bits,), scheme.group_size, tuning, kernels
+            )
+        rounded[role] = rounding.result(0)
+    return rounded
+
+
+def _input_moments(layer: Layer, hidden: torch.Tensor) -> dict[Role, torch.Tensor]:
+    role_of = {linear: role for role, linear in layer.dense_linears.items()}
+    moments: dict[Role, torch.Tensor] = {}
+
+    def record(linear: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
+        role = role_of[linear]
+        moments[role] = gram(given[0].flatten(0, -2)).add_(moments.get(role, 0))
+
+    hooks = [linear.register_forward_pre_hook(record) for linear in role_of]
+    for batch in layer.batches(hidden):
+        layer.run_batch(batch)
+    for hook in hooks:
+        hook.remove()
+    return moments

@@ -1,0 +1,142 @@
+"""Tune a group of routed experts: error feedback for gate+up, then for down, then descent on both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from m3q.configs.effort import Tuning
+from m3q.formats.integer import QuantizedWeight
+from m3q.models.activation import Activation
+from m3q.models.layer import Expert
+from m3q.tuning.curvature import damped, fast_f32_products, gram, mean_diagonal, product
+from m3q.tuning.descent import Descent
+from m3q.tuning.feedback import round_with_feedback
+from m3q.tuning.rounding import Rounding
+from m3q.tuning.samples import Sample
+
+# Chosen on granite, on validation text. All of them lean on a prior: other text must not suffer.
+_INPUT_DAMPING = 0.23
+_GATE_UP_OUTPUT_DAMPING = 0.2
+_SLOPE_TOKENS = 2048
+_PRIOR_TOKENS_PER_CHANNEL = 16
+
+
+class Job(NamedTuple):
+    source: Expert
+    sample: Sample
+    gate_up_bits: int
+    down_bits: int
+
+
+@dataclass(frozen=True)
+class TunedExpert:
+    gate_up: QuantizedWeight
+    down: QuantizedWeight
+    # Relative squared error of the output, under the layer's metric, on tokens that no step has seen.
+    error: float
+    error_before_descent: float
+
+
+class ExpertTuner:
+    def __init__(
+        self,
+        inputs: torch.Tensor,
+        activation: Activation,
+        metric: torch.Tensor,
+        group_size: int,
+        tuning: Tuning,
+        kernels: ModuleType,
+    ) -> None:
+        """`inputs` are all the layer's tokens, `[tokens, hidden]`; `metric` weighs errors in its output."""
+        self._inputs, self._activation = inputs, activation
+        self._metric, self._compute_metric = metric, metric.to(inputs.dtype)
+        self._group_size, self._tuning, self._kernels = group_size, tuning, kernels
+        stride = max(len(inputs) // (_PRIOR_TOKENS_PER_CHANNEL * inputs.shape[1]), 1)
+        self._input_prior = damped(gram(inputs[::stride].contiguous()), 0)
+
+    def tune(self, jobs: Sequence[Job]) -> list[TunedExpert]:
+        with fast_f32_products():
+            gate_up, middles = self._round_gate_up(jobs)
+            down = self._round_down(jobs, gate_up, middles)
+            targets = [middle @ job.source.down.T for job, middle in zip(jobs, middles, strict=True)]
+            del middles
+            return self._descend(jobs, gate_up, down, targets)
+
+    def _round_gate_up(self, jobs: Sequence[Job]) -> tuple[Rounding, list[torch.Tensor]]:
+        """Also returns the source's activations, which later steps aim at."""
+        input_metrics, output_metrics, middles = [], [], []
+        for source, sample, *_ in jobs:
+            inputs, root = self._inputs[sample.tokens], sample.emphasis.sqrt().to(self._inputs.dtype)
+            gate_up = inputs @ source.gate_up.T
+            middles.append(self._activation(gate_up))
+
+            own = damped(gram(inputs.mul_(root)[sample.fit]), 0)
+            prior_weight = (2 * inputs.shape[1] / sample.fitted) ** 0.5
+            input_metrics.append(damped(own.add_(self._input_prior, alpha=prior_weight), _INPUT_DAMPING))
+
+            # An error in gate or up passes the activation's slope, then down, then the layer's metric.
+            few = slice(0, min(sample.fitted, _SLOPE_TOKENS))
+            slopes = self._activation.with_slopes(gate_up[few])[1].flatten(1) * root[few]
+            onward = product(source.down, self._compute_metric @ source.down)
+            output_metrics.append(damped(gram(slopes).mul_(onward.repeat(2, 2)), _GATE_UP_OUTPUT_DAMPING))
+        weights, bits = [job.source.gate_up for job in jobs], tuple(job.gate_up_bits for job in jobs)
+        return self._round(weights, input_metrics, output_metrics, bits), middles
+
+    def _round_down(self, jobs: Sequence[Job], gate_up: Rounding, middles: Sequence[torch.Tensor]) -> Rounding:
+        weights, input_metrics, dtype = [], [], self._inputs.dtype
+        for member, ((source, sample, *_), middle) in enumerate(zip(jobs, middles, strict=True)):
+            root = sample.emphasis[sample.fit].sqrt().to(dtype)
+            inputs = self._inputs[sample.tokens[sample.fit]]
+            seen = self._activation(inputs @ gate_up.result(member).decode(dtype).T)
+            lost = (middle[sample.fit] - seen).mul_(root)
+            moment = gram(seen.mul_(root))
+            metric = damped(moment, 2 * (seen.shape[1] / sample.fitted) ** 0.5)
+            # Down makes up for the part of gate+up's error that its own inputs predict: a ridge regression.
+            regression = torch.cholesky_solve(
+                product(seen, lost) / mean_diagonal(moment), torch.linalg.cholesky(metric)
+            )
+            down = source.down.float()
+            weights.append(torch.addmm(down, down, regression.T))
+            input_metrics.append(metric)
+        return self._round(weights, input_metrics, [self._metric], tuple(job.down_bits for job in jobs))
+
+    def _round(
+        self,
+        weights: Sequence[torch.Tensor],
+        input_metrics: Sequence[torch.Tensor],
+        output_metrics: Sequence[torch.Tensor],
+        bits: tuple[int, ...],
+    ) -> Rounding:
+        settings = self._group_size, self._tuning, self._kernels
+        return round_with_feedback(weights, input_metrics, output_metrics, bits, *settings)
+
+    def _descend(
+        self, jobs: Sequence[Job], gate_up: Rounding, down: Rounding, targets: Sequence[torch.Tensor]
+    ) -> list[TunedExpert]:
+        """Each expert keeps the descent's result only if its held-out tokens gain."""
+        steps, samples = self._tuning.steps, [job.sample for job in jobs]
+        descent = Descent(gate_up, down, self._activation, self._compute_metric, steps, self._kernels)
+        before = self._held_out_errors(descent, samples, targets)
+        for picks in torch.stack([sample.batches(steps, self._tuning.batch_tokens) for sample in samples], dim=1):
+            tokens = torch.stack([sample.tokens[pick] for sample, pick in zip(samples, picks, strict=True)])
+            descent.step(self._inputs[tokens], torch.stack([t[pick] for t, pick in zip(targets, picks, strict=True)]))
+        after = self._held_out_errors(descent, samples, targets)
+
+        tuned = []
+        for member, (start, end) in enumerate(zip(before, after, strict=True)):
+            kept_gate_up, kept_down = descent.roundings if end < start else (gate_up, down)
+            tuned.append(TunedExpert(kept_gate_up.result(member), kept_down.result(member), min(start, end), start))
+        return tuned
+
+    def _held_out_errors(
+        self, descent: Descent, samples: Sequence[Sample], targets: Sequence[torch.Tensor]
+    ) -> list[float]:
+        sizes = []
+        for member, (sample, target) in enumerate(zip(samples, targets, strict=True)):
+            wanted = target[sample.held_out].float()
+            both = torch.stack([descent.output(member, self._inputs[sample.tokens[sample.held_out]]) - wanted, wanted])
+            sizes.append(((both @ self._metric) * both * sample.emphasis[sample.held_out]).sum((1, 2)))
+        return [error / whole if whole else 0.0 for error, whole in torch.stack(sizes).tolist()]

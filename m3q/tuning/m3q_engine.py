@@ -1,0 +1,66 @@
+"""m3q's own tuner, for one layer."""
+
+from collections.abc import Iterator
+from itertools import islice
+from types import ModuleType
+
+import torch
+
+from m3q.configs.effort import Tuning
+from m3q.models.layer import Dispatch, Expert, Layer
+from m3q.tuning.dense import round_dense
+from m3q.tuning.experts import ExpertTuner, Job
+from m3q.tuning.samples import Sample
+from m3q.tuning.task import LayerReport, LayerTask, weight_error
+
+# Experts are tuned in groups of this size, counted in the elements of each one's largest metric: 4 for M3.
+_GROUP_ELEMENTS = 160_000_000
+BYTES_PER_GROUP_ELEMENT = 45
+
+
+def tune_layer(
+    task: LayerTask, hidden: torch.Tensor, metric: torch.Tensor | None, tuning: Tuning, kernels: ModuleType
+) -> LayerReport:
+    """Tune on `hidden`, the output of the layers already quantized, and advance it in place."""
+    layer = task.layer
+    if metric is None:
+        metric = torch.eye(hidden.shape[-1], device=layer.device)
+    if scheme := task.plan.dense_scheme:
+        for role, weight in round_dense(layer, hidden, scheme, metric, tuning, kernels).items():
+            layer.dense_linears[role].get_parameter("weight").copy_(weight.decode())
+            task.emit(role, weight)
+    dispatch = layer.run_without_experts(hidden)
+    if dispatch is None:
+        return LayerReport()
+
+    report = LayerReport(tokens=dispatch.token_counts())
+    tuner = ExpertTuner(dispatch.inputs, layer.architecture.activation, metric, task.plan.group_size, tuning, kernels)
+    for group in _groups(layer):
+        jobs = [_job(task, dispatch, number, source) for number, source in group]
+        for (number, source), tuned in zip(group, tuner.tune(jobs), strict=True):
+            for role, weight in zip(task.expert_schemes(number), (tuned.gate_up, tuned.down), strict=True):
+                task.emit(role, weight)
+            rounded = Expert(tuned.gate_up.decode(layer.dtype), tuned.down.decode(layer.dtype))
+            layer.add_expert(hidden, dispatch, number, rounded)
+            report.weight_error.append(weight_error(source, rounded))
+            report.output_error.append(tuned.error)
+            report.output_error_before_descent.append(tuned.error_before_descent)
+    return report
+
+
+def experts_at_once(hidden_size: int, expert_width: int) -> int:
+    return max(_GROUP_ELEMENTS // max(hidden_size, 2 * expert_width) ** 2, 1)
+
+
+def _groups(layer: Layer) -> Iterator[list[tuple[int, Expert]]]:
+    size = experts_at_once(layer.architecture.hidden_size, layer.architecture.expert_width)
+    experts = layer.experts()
+    while group := list(islice(experts, size)):
+        yield group
+
+
+def _job(task: LayerTask, dispatch: Dispatch, number: int, source: Expert) -> Job:
+    # A seed for each expert, so that its result does not depend on how experts are grouped.
+    seed = hash((task.seed, task.layer.index, number)) % 2**63
+    sample = Sample.draw(dispatch.assignments[number], len(dispatch.inputs), seed)
+    return Job(source, sample, *(scheme.bits for scheme in task.expert_schemes(number).values()))

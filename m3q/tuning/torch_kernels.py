@@ -1,0 +1,72 @@
+"""The tuner's three inner loops in plain torch. `triton_kernels` has the same functions for GPUs.
+
+`half` is F32 `[batch]`: 2^(bits - 1) for each matrix.
+"""
+
+import torch
+
+from m3q.formats.integer import signed_peak, storable
+from m3q.tuning.rounding import nearest_codes
+
+SWEEP_COLUMNS = 32
+
+
+def search_scales(
+    groups: torch.Tensor, importance: torch.Tensor, half: torch.Tensor, ratios: torch.Tensor
+) -> torch.Tensor:
+    """For each group, the multiple of plain rounding's scale that gives the least weighted squared error.
+
+    `groups` is `[batch, groups, group size, rows]`, `importance` `[batch, groups, group size]` and `ratios`
+    `[batch, candidates]`. The result is `[batch, groups, rows]`.
+    """
+    scales = []
+    for values, weights, limit, candidates in zip(groups, importance, half.tolist(), ratios, strict=True):
+        plain = storable(signed_peak(values.mT) / -limit)
+        positions = values / plain.unsqueeze(1)
+        errors = []
+        for ratio in candidates.tolist():
+            codes = (positions / ratio).round_().clamp_(-limit, limit - 1)
+            errors.append(weights.unsqueeze(1) @ torch.sub(positions, codes, alpha=ratio, out=codes).square_())
+        scales.append(plain * candidates[torch.cat(errors, 1).min(1).indices])
+    return torch.stack(scales)
+
+
+def sweep(
+    targets: torch.Tensor,
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    coupling: torch.Tensor,
+    half: torch.Tensor,
+    errors: torch.Tensor,
+) -> None:
+    """Round columns in turn, each error moving the targets of those that follow. Fills `errors`.
+
+    `coupling` is `[batch, columns, columns]`, strictly upper triangular; the rest are `[batch, columns, rows]`.
+    """
+    low, high = -half[:, None], half[:, None] - 1
+    columns = zip(*(tensor.unbind(1) for tensor in (targets, values, scales, coupling, errors)), strict=True)
+    for later, (target, value, scale, pull, error) in enumerate(columns, 1):
+        torch.addcmul(value, (target / scale).round_().clamp_(low, high), scale, value=-1, out=error)
+        targets[:, later:].addcmul_(pull[:, later:, None], error.unsqueeze(1))
+
+
+def sign_step(
+    positions: torch.Tensor,
+    scales: torch.Tensor,
+    weights: torch.Tensor,
+    gradients: torch.Tensor,
+    half: torch.Tensor,
+    rounding_rate: float,
+    scale_rate: float,
+) -> None:
+    """Move positions and scales against the signs of their gradients, then decode into `weights`. In place.
+
+    Rounding passes the gradient straight through. `scales` is `[batch, out, groups]`; the rest `[batch, out, in]`.
+    """
+    grouped = (tensor.unflatten(-1, (scales.shape[-1], -1)) for tensor in (positions, weights, gradients))
+    # One matrix at a time stays in the cache.
+    for position, weight, gradient, scale, limit in zip(*grouped, scales.unsqueeze(-1), half, strict=True):
+        by_scale = nearest_codes(position, limit).mul_(gradient).sum(-1, keepdim=True)
+        position.addcmul_(gradient.sign(), scale.sign(), value=-rounding_rate)
+        scale.sub_(scale.abs() * by_scale.sign() * (scale_rate / limit))
+        torch.mul(nearest_codes(position, limit), storable(scale), out=weight)

@@ -1,0 +1,162 @@
+"""The functions of `torch_kernels`, each fused into one Triton kernel. See there for shapes and meaning."""
+
+# mypy: disable-error-code="no-untyped-def"
+# (Triton reads annotations as types for its own compiler, so pointers and strides carry none.)
+
+import torch
+import triton
+import triton.language as tl
+
+from m3q.formats import integer
+
+SWEEP_COLUMNS = 128
+
+_SMALLEST_SCALE = tl.constexpr(integer.SMALLEST_SCALE)
+_LARGEST_SCALE = tl.constexpr(integer.LARGEST_SCALE)
+# Adding 1.5 * 2^23 pushes the fraction out of an F32, which rounds half to even, as torch does.
+_ROUNDING_SHIFT = tl.constexpr(12582912.0)
+
+
+@triton.jit
+def _nearest_codes(positions, half):
+    return (tl.minimum(tl.maximum(positions, -half), half - 1) + _ROUNDING_SHIFT) - _ROUNDING_SHIFT
+
+
+@triton.jit
+def _sign(values):
+    return (values > 0).to(tl.float32) - (values < 0).to(tl.float32)
+
+
+@triton.jit
+def _storable(scales):
+    size = tl.minimum(tl.maximum(tl.abs(scales), _SMALLEST_SCALE), _LARGEST_SCALE).to(tl.float16).to(tl.float32)
+    return tl.where(scales < 0, -size, size)
+
+
+@triton.jit
+def _search_kernel(
+    groups_ptr, importance_ptr, half_ptr, ratios_ptr, scales_ptr, groups, rows,
+    CANDIDATES: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    group = tl.program_id(0).to(tl.int64)
+    member = group // groups
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    column = group * GROUP + tl.arange(0, GROUP)
+    values = tl.load(groups_ptr + column[:, None] * rows + row[None, :], mask=row[None, :] < rows, other=0.0)
+    importance = tl.load(importance_ptr + column)[:, None]
+    half = tl.load(half_ptr + member)
+
+    low, high = tl.min(values, 0), tl.max(values, 0)
+    plain = _storable(tl.where(-low > high, low, high) / -half)
+    positions = values / plain[None, :]
+    least = tl.full([ROWS], float("inf"), tl.float32)
+    best = tl.full([ROWS], 1.0, tl.float32)
+    for candidate in range(CANDIDATES):
+        ratio = tl.load(ratios_ptr + member * CANDIDATES + candidate)
+        miss = positions - _nearest_codes(positions * (1.0 / ratio), half) * ratio
+        error = tl.sum(importance * miss * miss, 0)
+        best = tl.where(error < least, ratio, best)
+        least = tl.minimum(error, least)
+    tl.store(scales_ptr + group * rows + row, plain * best, mask=row < rows)
+
+
+def search_scales(
+    groups: torch.Tensor, importance: torch.Tensor, half: torch.Tensor, ratios: torch.Tensor
+) -> torch.Tensor:
+    batch, count, group_size, rows = groups.shape
+    scales = groups.new_empty(batch, count, rows)
+    _search_kernel[batch * count, triton.cdiv(rows, 32)](
+        groups.contiguous(), importance.contiguous(), half, ratios.contiguous(), scales, count, rows,
+        CANDIDATES=ratios.shape[1], GROUP=group_size, ROWS=32,
+    )  # fmt: skip
+    return scales
+
+
+@triton.jit
+def _sweep_kernel(
+    targets_ptr, values_ptr, scales_ptr, coupling_ptr, half_ptr, errors_ptr,
+    member_stride, coupling_member_stride, coupling_stride, rows,
+    COLUMNS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    member = tl.program_id(1).to(tl.int64)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, PADDED)
+    first_column = member * member_stride + row
+    tile = column[:, None] * rows + first_column[None, :]
+    inside = (column[:, None] < COLUMNS) & (row[None, :] < rows)
+    half = tl.load(half_ptr + member)
+    coupling_ptr += member * coupling_member_stride
+
+    targets = tl.load(targets_ptr + tile, mask=inside, other=0.0)
+    for current in range(COLUMNS):
+        here = first_column + current * rows
+        value = tl.load(values_ptr + here, mask=row < rows, other=0.0)
+        scale = tl.load(scales_ptr + here, mask=row < rows, other=1.0)
+        pull = tl.load(coupling_ptr + current * coupling_stride + column, mask=column < COLUMNS, other=0.0)
+        target = tl.sum(tl.where(column[:, None] == current, targets, 0.0), 0)
+        # Exact division, so that the caller, dividing the same target, finds the same code.
+        error = value - _nearest_codes(tl.div_rn(target, scale), half) * scale
+        tl.store(errors_ptr + here, error, mask=row < rows)
+        targets += pull[:, None] * error[None, :]
+    tl.store(targets_ptr + tile, targets, mask=inside)
+
+
+def sweep(
+    targets: torch.Tensor,
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    coupling: torch.Tensor,
+    half: torch.Tensor,
+    errors: torch.Tensor,
+) -> None:
+    batch, columns, rows = targets.shape
+    if any(tensor.stride() != (targets.stride(0), rows, 1) for tensor in (targets, values, scales, errors)):
+        raise ValueError("sweep takes slices of contiguous tensors of one shape")
+    # One warp for each program keeps the 128 dependent steps free of barriers.
+    _sweep_kernel[triton.cdiv(rows, 4), batch](
+        targets, values, scales, coupling, half, errors,
+        targets.stride(0), coupling.stride(0), coupling.stride(1), rows,
+        COLUMNS=columns, PADDED=triton.next_power_of_2(columns), ROWS=4, num_warps=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _sign_step_kernel(
+    positions_ptr, scales_ptr, weights_ptr, gradients_ptr, half_ptr, rounding_rate, scale_rate, groups,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    member = tl.program_id(1).to(tl.int64)
+    local = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    inside = local < groups
+    group = member * groups + local
+    element = group * GROUP + tl.arange(0, GROUP)[None, :]
+    half = tl.load(half_ptr + member)
+    scales = tl.load(scales_ptr + group, mask=inside)
+    positions = tl.load(positions_ptr + element, mask=inside)
+    gradients = tl.load(gradients_ptr + element, mask=inside).to(tl.float32)
+
+    by_scale = tl.sum(_nearest_codes(positions, half) * gradients, 1, keep_dims=True)
+    positions -= rounding_rate * _sign(gradients) * _sign(scales)
+    scales -= tl.abs(scales) * _sign(by_scale) * (scale_rate / half)
+    tl.store(positions_ptr + element, positions, mask=inside)
+    tl.store(scales_ptr + group, scales, mask=inside)
+    tl.store(weights_ptr + element, _nearest_codes(positions, half) * _storable(scales), mask=inside)
+
+
+def sign_step(
+    positions: torch.Tensor,
+    scales: torch.Tensor,
+    weights: torch.Tensor,
+    gradients: torch.Tensor,
+    half: torch.Tensor,
+    rounding_rate: float,
+    scale_rate: float,
+) -> None:
+    if not all(tensor.is_contiguous() for tensor in (positions, scales, weights, gradients)):
+        raise ValueError("sign_step takes contiguous tensors")
+    groups, group_size = scales[0].numel(), positions.shape[-1] // scales.shape[-1]
+    at_once = 2048 // group_size
+    _sign_step_kernel[triton.cdiv(groups, at_once), len(positions)](
+        positions, scales, weights, gradients, half, rounding_rate, scale_rate, groups,
+        GROUP=group_size, GROUPS=at_once,
+    )  # fmt: skip

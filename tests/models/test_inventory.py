@@ -1,0 +1,116 @@
+import json
+from collections import Counter
+
+import pytest
+import torch
+
+from m3q.errors import InputError
+from m3q.formats.spec import TensorSpec
+from m3q.models.inventory import split_name, take_inventory
+from m3q.models.model import Model
+from m3q.models.roles import Kind, Role
+from m3q.models.table import family_of
+
+EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2"
+
+
+def real_tensors(shared, name):
+    inventory = json.loads((shared / "minimax/tensors" / f"{name}.json").read_text())
+    tensors = {
+        pattern["name"].format(L=layer, E=expert): pattern
+        for pattern in inventory["patterns"]
+        for layer in pattern["layers"] or [None]
+        for expert in range(pattern["experts"] or 1)
+    }
+    assert len(tensors) == inventory["total_tensors"]
+    return tensors
+
+
+def real_config(shared, name):
+    return json.loads((shared / "minimax/configs" / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "expert_matrices", "expert_format", "vision"),
+    [
+        ("MiniMax-M2.7", 62 * 256 * 3, "block FP8", 0),
+        ("MiniMax-M3", 57 * 128 * 3, "unquantized", 523),
+        ("MiniMax-M3-MXFP8", 57 * 128 * 3, "MXFP8", 523),
+        ("MiniMax-M3.1-Flash", 57 * 128 * 3, "NVFP4", 523),
+    ],
+)
+def test_real_checkpoints_are_accounted_for_with_nothing_left(shared, name, expert_matrices, expert_format, vision):
+    config = real_config(shared, name)
+    family = family_of(config)
+    specs = {key: TensorSpec(t["dtype"], tuple(t["shape"])) for key, t in real_tensors(shared, name).items()}
+    inventory = take_inventory(family, config, specs)
+
+    in_weights = [name for weight in inventory.weights.values() for name in weight.tensors.values()]
+    assert sorted([*in_weights, *inventory.passengers, *inventory.activation_scales]) == sorted(specs)
+    formats = Counter(w.storage.name for role, w in inventory.weights.items() if role.kind is Kind.EXPERT)
+    assert formats == {expert_format: expert_matrices}
+    assert len(inventory.passengers) == vision
+    assert all(family.name_of(role) == weight.module for role, weight in inventory.weights.items())
+
+
+def test_every_name_of_the_published_quant_gets_a_role(shared):
+    family = family_of(real_config(shared, "MiniMax-M3"))
+    names = real_tensors(shared, "published-3.2bit")
+    roles = {name: family.role_of(split_name(name)[0]) for name in names}
+    assert None not in roles.values()
+    packed = Counter(role.kind for name, role in roles.items() if name.endswith(".qweight"))
+    assert packed == {Kind.EXPERT: 21888, Kind.ATTENTION: 240, Kind.SHARED_EXPERT: 114, Kind.DENSE_MLP: 6}
+
+
+def test_gate_names_both_the_router_and_a_projection():
+    role_of = family_of({"model_type": "minimax_m3_vl"}).role_of
+    layer = "model.language_model.layers.30.mlp"
+    assert role_of(f"{layer}.gate") == Role(Kind.ROUTER, "weight", 30)
+    assert role_of(f"{layer}.gate_proj") == Role(Kind.DENSE_MLP, "gate", 30)
+    assert role_of(f"{layer}.experts.7.gate_proj") == Role(Kind.EXPERT, "gate", 30, 7)
+
+
+def test_another_family_is_refused_with_those_that_work(editable):
+    with pytest.raises(InputError, match=r"'mixtral'.*MiniMax M2\.x.*MiniMax M3.*granite"):
+        Model.open(editable("m2", model_type="mixtral"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{EXPERT}.weight"), f"lacks {EXPERT}"),
+        (lambda t: t.update({f"{EXPERT}.bias": torch.ones(128)}), f"{EXPERT}.bias has no place"),
+        (lambda t: t.update({f"{EXPERT}.weight": torch.ones(128, 64)}), r"is F32 \[128, 64\], but config"),
+        (
+            lambda t: t.update({f"{EXPERT}.weight": torch.ones(128, 128, dtype=torch.int8)}),
+            "none of these formats",
+        ),
+        (lambda t: t.update({f"{EXPERT}.weight_scale_inv": torch.ones(1, 1)}), "does not belong"),
+        (
+            lambda t: t.update({f"{EXPERT}.weight": torch.ones(128, 128).to(torch.float8_e4m3fn)}),
+            f"{EXPERT}.weight_scale_inv is missing",
+        ),
+        (
+            lambda t: t.update({"model.layers.1.mlp.experts.3.down_proj.weight": torch.ones(128, 128)}),
+            "are the same weight",
+        ),
+    ],
+)
+def test_damaged_inventory_is_refused_by_name(editable, change, message):
+    with pytest.raises(InputError, match=message):
+        Model.open(editable("m2", change))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 1}, r"layers\.1\..* has no place"),
+        ({"num_hidden_layers": 3}, r"lacks model\.layers\.2\."),
+        ({"num_local_experts": 10**9}, "up to 1024 for num_local_experts"),
+        ({"hidden_size": "big"}, "hidden_size"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+    ],
+)
+def test_config_that_disagrees_with_its_tensors_is_refused(editable, changes, message):
+    with pytest.raises(InputError, match=message):
+        Model.open(editable("m2", **changes))
