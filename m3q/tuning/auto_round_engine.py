@@ -52,7 +52,8 @@ class UnfusedLayer(nn.Module):
         return self.layer.dense_linears | routed
 
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
-        output, dispatch = self.layer.run_batch(hidden_states)
+        with torch.autocast(hidden_states.device.type, enabled=False):  # it would route in BF16
+            output, dispatch = self.layer.run_batch(hidden_states.to(self.layer.dtype))
         if dispatch is None:
             return output
         pieces = [
@@ -128,7 +129,7 @@ def tune_block(
         nsamples=len(reference),
         seqlen=reference.shape[1],
         device_map=str(device),
-        amp=False,
+        amp=model.dtype != torch.float32,
         enable_torch_compile=device.type == "cuda",
         seed=seed,
     )

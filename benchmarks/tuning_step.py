@@ -1,0 +1,129 @@
+"""One sign-gradient step on a real-size M3 layer, batch 8×2048: m3q against compiled auto-round, on one GPU."""
+
+import argparse
+import gc
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from triton.testing import do_bench
+
+from benchmarks.generate import generate, m3_config
+from m3q.configs.scheme import Scheme
+from m3q.formats.integer import round_to_nearest
+from m3q.models.model import Model
+from m3q.models.roles import Kind
+from m3q.models.stream import StreamedModel
+from m3q.models.table import family_of
+from m3q.tuning import torch_kernels, triton_kernels
+from m3q.tuning.auto_round_engine import UnfusedLayer, tune_block
+from m3q.tuning.descent import Descent
+from m3q.tuning.m3q_engine import experts_at_once
+from m3q.tuning.rounding import Rounding
+
+CUDA = torch.device("cuda")
+M3 = family_of(m3_config(1)).architecture(m3_config(1))
+WINDOWS, LENGTH, TOP_K = 8, 2048, 4
+SCHEME = Scheme(3, 128)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    return do_bench(work, warmup=100, rep=500, return_mode="median") / 1e3
+
+
+def ceilings() -> tuple[float, float]:
+    """This card's FLOP/s in BF16, and bytes a second in a copy, read plus written."""
+    matrix = torch.randn(8192, 8192, device=CUDA, dtype=torch.bfloat16)
+    block, copy = torch.randn(2, 2**28, device=CUDA)
+    return 2 * 8192**3 / seconds(lambda: matrix @ matrix), 2 * block.nbytes / seconds(lambda: copy.copy_(block))
+
+
+def m3q_step(kernels: ModuleType, tokens: int) -> float:
+    """Seconds for each expert, with its tokens gathered from the layer's as the tuner does."""
+    group, hidden, width = experts_at_once(M3.hidden_size, M3.expert_width), M3.hidden_size, M3.expert_width
+    starts = []
+    for rows, columns in ((2 * width, hidden), (hidden, width)):
+        plain = round_to_nearest(torch.randn(group, rows, columns, device=CUDA) * columns**-0.5, SCHEME)
+        starts.append(Rounding(plain.codes.float(), plain.scales.float(), (SCHEME.bits,) * group))
+    inputs, targets = torch.randn(2, WINDOWS * LENGTH, hidden, device=CUDA, dtype=torch.bfloat16)
+    metric = torch.randn(hidden, hidden, device=CUDA, dtype=torch.bfloat16)
+    descent = Descent(*starts, M3.activation, metric, 100_000, kernels)
+
+    def step() -> None:
+        picks = torch.randint(len(inputs), (group, tokens), device=CUDA)
+        descent.step(inputs[picks], targets[picks])
+
+    return seconds(step) / group
+
+
+def peer_step(experts: int, steps: int = 12) -> float:
+    """Seconds for each expert, between optimizer steps inside auto-round's own loop."""
+    with tempfile.TemporaryDirectory() as scratch:
+        # The top k shrinks with the experts, so that each gets the 512 tokens that it has in M3.
+        changes = {"num_local_experts": experts, "num_experts_per_tok": max(TOP_K * experts // M3.experts, 1)}
+        folder = generate(Path(scratch), m3_config(1, vocab_size=1024, bos_token_id=0, eos_token_id=0, **changes))
+        stream = StreamedModel(Model.open(folder), LENGTH, CUDA)
+        block, hidden = UnfusedLayer(stream.layer(0)), stream.embed(torch.randint(1024, (WINDOWS, LENGTH)))
+    times = []
+
+    def note_time(*_: object) -> None:
+        torch.cuda.synchronize()
+        times.append(time.perf_counter())
+
+    with register_optimizer_step_post_hook(note_time):
+        schemes = {role: SCHEME for role in block.linears() if role.kind is Kind.EXPERT}
+        tune_block(block, schemes, hidden, hidden.clone(), steps, seed=0)
+    return statistics.median(b - a for a, b in pairwise(times[3:])) / experts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-experts", type=int, nargs="+", default=[96, 64, 32], help="tried until one fits")
+    args = parser.parse_args()
+
+    tokens = WINDOWS * LENGTH * TOP_K // M3.experts
+    flop_rate, bandwidth = ceilings()
+    fused, unfused = m3q_step(triton_kernels, tokens), m3q_step(torch_kernels, tokens)
+    weights, down = 3 * M3.hidden_size * M3.expert_width, M3.hidden_size * M3.expert_width
+    # Forward and weight gradients of all three matrices, back through down, and the output metric.
+    matmul_floor = 2 * tokens * (2 * weights + down + M3.hidden_size**2) / flop_rate
+    # The update reads and writes F32 positions, reads BF16 gradients and writes BF16 weights.
+    update_floor = 12 * weights / bandwidth
+    report = {
+        "card": torch.cuda.get_device_name(),
+        "matmul_tflop_s": flop_rate / 1e12,
+        "copy_tb_s": bandwidth / 1e12,
+        "m3q_ms_per_expert": fused * 1e3,
+        "m3q_torch_path_ms_per_expert": unfused * 1e3,
+        "m3q_gib": torch.cuda.max_memory_allocated() / 2**30,
+        "matmuls_at_full_rate_share": matmul_floor / fused,
+        "update_at_full_bandwidth_share": update_floor / fused,
+    }
+    print(json.dumps(report, indent=2), flush=True)
+    for experts in args.peer_experts:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            peer = peer_step(experts)
+        except torch.OutOfMemoryError:
+            print(f"auto-round runs out of memory with {experts} experts", flush=True)
+            continue
+        memory = torch.cuda.max_memory_allocated() / 2**30
+        print(
+            json.dumps(
+                {"peer_experts": experts, "peer_ms_per_expert": peer * 1e3, "peer_gib": memory, "ratio": peer / fused}
+            )
+        )
+        break
+
+
+if __name__ == "__main__":
+    main()

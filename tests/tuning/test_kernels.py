@@ -1,0 +1,63 @@
+"""The Triton kernels against the torch ones, on shapes that leave partial tiles."""
+
+import pytest
+import torch
+
+from m3q.configs.scheme import GROUP_SIZES, WIDTHS
+from m3q.tuning import torch_kernels
+from m3q.tuning.rounding import half_ranges, nearest_codes
+from m3q.tuning.scales import best_scales
+
+
+def share_that_differs(left, right):
+    return 1 - torch.isclose(left.float(), right.float(), rtol=1e-4, atol=1e-5).float().mean().item()
+
+
+@pytest.mark.parametrize("group_size", GROUP_SIZES)
+def test_scale_search_agrees_and_beats_plain_rounding(triton_kernels, device, group_size):
+    groups, half = torch.randn(4, 3, group_size, 40, device=device), half_ranges(WIDTHS, device)
+    groups[:, 0, :, 0] = 0
+    importance = torch.rand(4, 3, group_size, device=device)
+    expected, found = (best_scales(groups, importance, half, 9, k) for k in (torch_kernels, triton_kernels))
+    assert share_that_differs(found, expected) < 0.01
+
+    def errors(scales):
+        misses = groups - nearest_codes(groups / scales.unsqueeze(2), half.view(4, 1, 1, 1)) * scales.unsqueeze(2)
+        return (misses.square() * importance.unsqueeze(-1)).sum((1, 2, 3))
+
+    plain = torch_kernels.search_scales(groups, importance, half, torch.ones(4, 1, device=device))
+    assert (errors(found)[:3] < 0.95 * errors(plain)[:3]).all()
+
+
+@pytest.mark.parametrize("columns", [32, 96])
+def test_sweep_agrees(triton_kernels, device, columns):
+    values, half = torch.randn(4, 128, 6, device=device), half_ranges(WIDTHS, device)
+    scales = (torch.rand_like(values) + 1) * torch.randn_like(values).sign() / half.view(4, 1, 1)
+    coupling = (torch.randn(4, 128, 128, device=device) * 0.05).triu(1)
+    tile, results = slice(32, 32 + columns), []
+    for kernels in (torch_kernels, triton_kernels):
+        targets, errors = values.clone(), torch.full_like(values, 99.0)
+        kernels.sweep(
+            targets[:, tile], values[:, tile], scales[:, tile], coupling[:, tile, tile], half, errors[:, tile]
+        )
+        results.append((targets, errors))
+    torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
+    assert not torch.equal(results[0][0], values)
+
+
+@pytest.mark.parametrize("group_size", GROUP_SIZES)
+def test_sign_step_agrees(triton_kernels, device, group_size):
+    half, dtype = half_ranges(WIDTHS, device), torch.bfloat16 if device.type == "cuda" else torch.float32
+    start = torch.randn(4, 9, 256, device=device) * half.view(4, 1, 1) / 2
+    start_scales = torch.randn(4, 9, 256 // group_size, device=device)
+    gradients, results = torch.randn_like(start, dtype=dtype), []
+    gradients[:, 0] = 0
+    for kernels in (torch_kernels, triton_kernels):
+        state = start.clone(), start_scales.clone(), torch.full_like(gradients, torch.nan)
+        kernels.sign_step(*state, gradients, half, 0.2, 0.05)
+        results.append(state)
+    assert all(share_that_differs(*pair) < 0.005 for pair in zip(*results, strict=True))
+    assert torch.equal(results[1][0][:, 0], start[:, 0])
+    torch.testing.assert_close(
+        (results[1][0] - start)[:, 1:].abs(), torch.full_like(start[:, 1:], 0.2), atol=1e-4, rtol=0
+    )
