@@ -1,6 +1,10 @@
 """The yardstick's token windows: WikiText-2 and GSM8K, cut into 512 tokens."""
 
+import fractions
+import heapq
+import inspect
 import json
+import textwrap
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,3 +31,18 @@ def calibration_windows(tokenizer: Any, data: Path) -> torch.Tensor:
     wiki = cut(tokenizer, (data / "wikitext2-valid.txt").read_text(encoding="utf-8"), 32)
     gsm = cut(tokenizer, gsm_text(data / "gsm8k-train.jsonl"), 32)
     return torch.stack([wiki, gsm], dim=1).flatten(0, 1)
+
+
+def unlike_windows(tokenizer: Any) -> dict[str, torch.Tensor]:
+    """Texts of kinds that the yardstick does not calibrate on. The prose is model-written."""
+    prose = (Path(__file__).parent / "german_and_italian.txt").read_text(encoding="utf-8")
+    code = [cut(tokenizer, inspect.getsource(module), 1, skip=3) for module in (fractions, heapq, textwrap)]
+    return {"languages": cut(tokenizer, prose, 4), "code": torch.cat(code)}
+
+
+def test_windows(tokenizer: Any, data: Path) -> dict[str, torch.Tensor]:
+    return {
+        "wiki": cut(tokenizer, (data / "wikitext2-test.txt").read_text(encoding="utf-8"), 16),
+        "gsm": cut(tokenizer, gsm_text(data / "gsm8k-test.jsonl"), 8),
+        **unlike_windows(tokenizer),
+    }

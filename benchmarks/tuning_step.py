@@ -94,8 +94,8 @@ def main() -> None:
     weights, down = 3 * M3.hidden_size * M3.expert_width, M3.hidden_size * M3.expert_width
     # Forward and weight gradients of all three matrices, back through down, and the output metric.
     matmul_floor = 2 * tokens * (2 * weights + down + M3.hidden_size**2) / flop_rate
-    # The update reads and writes F32 positions, reads BF16 gradients and writes BF16 weights.
-    update_floor = 12 * weights / bandwidth
+    # The update reads and writes I16 positions, reads BF16 gradients and writes BF16 weights.
+    update_floor = 8 * weights / bandwidth
     report = {
         "card": torch.cuda.get_device_name(),
         "matmul_tflop_s": flop_rate / 1e12,

@@ -123,8 +123,7 @@ class Layer:
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         """Advance `[windows, length, hidden]` through the layer, in place."""
         if dispatch := self.run_without_experts(hidden):
-            for number, expert in self.experts():
-                self.add_expert(hidden, dispatch, number, expert)
+            self.add_experts(hidden, dispatch)
         return hidden
 
     def batches(self, hidden: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -153,6 +152,10 @@ class Layer:
             return None
         choices, weights = (torch.cat(pieces) for pieces in zip(*routing, strict=True))
         return Dispatch(inputs.flatten(0, 1), choices, weights, self.architecture.experts)
+
+    def add_experts(self, hidden: torch.Tensor, dispatch: Dispatch) -> None:
+        for number, expert in self.experts():
+            self.add_expert(hidden, dispatch, number, expert)
 
     def add_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, expert: Expert) -> None:
         for tokens, _, weights in dispatch.assignments[number].pieces():

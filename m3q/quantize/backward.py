@@ -47,7 +47,7 @@ def step_back(layer: Layer, hidden: torch.Tensor, gradient: torch.Tensor, group_
 def _through_experts(
     layer: Layer, dispatch: Dispatch, gradient: torch.Tensor, group_size: int
 ) -> tuple[LayerCosts, torch.Tensor, torch.Tensor]:
-    """The costs, and the gradients of the experts' inputs and routing weights. By hand: autograd would keep every expert."""
+    """The costs, and gradients for the inputs and routing weights. By hand: autograd would keep every expert."""
     by_inputs, by_weights = torch.zeros_like(dispatch.inputs), torch.zeros_like(dispatch.weights)
     costs = []
     for number, expert in layer.experts():

@@ -29,7 +29,8 @@ def stream_names(recipe: Recipe, preset: Preset) -> tuple[str, ...]:
     """The calibration activations that the engine carries from layer to layer."""
     if preset.tuning is None:
         return ()
-    return ("quantized", "source") if recipe.engine is Engine.AUTO_ROUND else ("quantized",)
+    needs_source = recipe.engine is Engine.AUTO_ROUND or preset.tuning.corrects_drift
+    return ("quantized", "source") if needs_source else ("quantized",)
 
 
 def quantize_layers(
@@ -46,10 +47,12 @@ def quantize_layers(
     start = next((index for index in range(count) if not work.has(_REPORT(index))), count)
     if start:
         progress.say(f"Going on after layer {start - 1}: {start} of {count} layers were already finished.")
-    hidden = {
-        name: work.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(windows)
-        for name in (names if start < count else ())
-    }
+    hidden = {}
+    for name in names if start < count else ():
+        loaded = work.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(windows)
+        # Tuning does not need the source's stream, and a GPU has no room to spare for it.
+        hidden[name] = snapshot(loaded) if name == "source" else loaded
+        del loaded
 
     def quantize_layer(layer: Layer) -> tuple[dict[str, torch.Tensor], LayerReport]:
         packed: dict[str, torch.Tensor] = {}
@@ -64,7 +67,9 @@ def quantize_layers(
             report = auto_round_engine.tune_layer(task, hidden["quantized"], hidden["source"], preset.auto_round_steps)
         else:
             metric = output_metric(work, layer.index, layer.device)
-            report = m3q_engine.tune_layer(task, hidden["quantized"], metric, preset.tuning, kernels_for(layer.device))
+            report = m3q_engine.tune_layer(
+                task, hidden["quantized"], hidden.get("source"), metric, preset.tuning, kernels_for(layer.device)
+            )
         require_finite_output(hidden["quantized"], layer.index)
         return packed, report
 

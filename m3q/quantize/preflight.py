@@ -88,7 +88,7 @@ def require_memory(architecture: Architecture, device: torch.device, tokens: int
     hidden, width = architecture.hidden_size, architecture.expert_width
     group = min(experts_at_once(hidden, width), architecture.experts) * max(hidden, 2 * width) ** 2
     tuner = architecture.experts * 3 * hidden * width * 18 if holds_layer else group * BYTES_PER_GROUP_ELEMENT
-    needed = (5 if holds_layer else 2) * activation_bytes(architecture, tokens, device) + tuner
+    needed = (5 if holds_layer else 4) * activation_bytes(architecture, tokens, device) + tuner
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     if device.type == "cuda":
         free += torch.cuda.memory_reserved(device)

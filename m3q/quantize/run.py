@@ -16,6 +16,7 @@ from m3q.configs.measurement import LayerCosts, Measurement
 from m3q.configs.recipe import Engine, Recipe
 from m3q.configs.stored import write_json
 from m3q.configs.units import size_text
+from m3q.models.roles import Kind
 from m3q.quantize import preflight
 from m3q.quantize.job import Job, prepare
 from m3q.quantize.layers import quantize_layers, stream_names
@@ -33,8 +34,8 @@ def quantize(
         if finished := work.finished_result(job.settings, overwrite):
             progress.say(f"{job.folder} already holds this result. --overwrite makes it again.")
             return job.folder, finished
-        work.begin(job.settings, overwrite)
         _require_room(job, work)
+        work.begin(job.settings, overwrite)
         _stage_what_passes_through(job, work)
 
         costs = _measure(job, work, progress)
@@ -67,6 +68,9 @@ def _stage_what_passes_through(job: Job, work: WorkFolder) -> None:
     output = Output(job.model, job.plan())
     job.side_files.copy_to(work.staged)
     if not (work.staged / output.shard_of(None)).exists():
+        for role in job.model.inventory.weights:
+            if role.kind is Kind.INDEXER:  # short windows never run it, so measuring would not find a NaN there
+                job.model.weight(role)
         output.write_shard(work.staged, None, {})
 
 

@@ -75,13 +75,13 @@ class _OneLayerModel(nn.Module):
 
 
 def tune_layer(task: LayerTask, hidden: torch.Tensor, reference: torch.Tensor, steps: int) -> LayerReport:
-    """`hidden` comes from the quantized layers and `reference` from the source's. Both advance in place."""
+    """`hidden` comes from the quantized layers and `reference`, on the host, from the source's. Both advance."""
     layer, block = task.layer, UnfusedLayer(task.layer)
     schemes = dict.fromkeys(layer.dense_linears, dense) if (dense := task.plan.dense_scheme) else {}
     for number in range(len(block.down)):
         schemes |= task.expert_schemes(number)
-    source_inputs = reference.clone()
-    layer(reference)  # before the library changes the weights
+    source_inputs = reference.to(layer.device, copy=True)
+    reference.copy_(layer(source_inputs.clone()))  # before the library changes the weights
     if schemes:
         for role, weight in tune_block(block, schemes, source_inputs, hidden, steps, task.seed).items():
             task.emit(role, weight)

@@ -7,6 +7,7 @@ import torch
 
 _TINY = torch.finfo(torch.float32).tiny
 _ROWS_AT_ONCE = 16384
+_STRIP = 256  # a CPU computes only the strips on and above a symmetric matrix's diagonal
 
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -17,7 +18,14 @@ def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def gram(rows: torch.Tensor) -> torch.Tensor:
-    return product(rows, rows)
+    size = rows.shape[1]
+    if rows.is_cuda or size <= _STRIP:
+        return product(rows, rows)
+    result = rows.new_empty(size, size, dtype=torch.float32)
+    for start in range(0, size, _STRIP):
+        strip = product(rows[:, start : start + _STRIP], rows[:, start:])
+        result[start : start + _STRIP, start:], result[start:, start : start + _STRIP] = strip, strip.T
+    return result
 
 
 def direction_gram(rows: torch.Tensor) -> torch.Tensor:

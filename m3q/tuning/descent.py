@@ -10,22 +10,28 @@ import torch
 
 from m3q.formats import integer
 from m3q.models.activation import Activation
-from m3q.tuning.rounding import Rounding, half_ranges, nearest_codes
+from m3q.tuning.rounding import FIXED_POINT_HALF, Rounding, half_ranges, nearest_codes
 
 # Error feedback leaves roundings that cancel each other, and the noise of small batches would undo that. So
-# positions start halfway to their codes, and only a steady gradient carries one across to the next.
+# positions start halfway to their codes, and all steps together cover a distance that grows with the root of
+# their number: noise alone stays four deviations short of the next code, and a steady gradient gets there.
 _START_OFFSET = 0.5
-_ROUNDING_TRAVEL = 0.3  # in codes, over all steps
-_SCALE_TRAVEL = 0.07  # in codes, for the end of a group's range
+_ROUNDING_TRAVEL = 0.055  # in codes
+_SCALE_TRAVEL = 0.0175  # in codes, for the end of a group's range
 
 
 class _Matrices:
     def __init__(self, start: Rounding, dtype: torch.dtype) -> None:
+        self.bits, self.scales = start.bits, start.scales.clone()
         self.half = half_ranges(start.bits, start.scales.device)
+        self._per_code = FIXED_POINT_HALF / self.half.view(-1, 1, 1)
         codes = nearest_codes(start.positions, self.half.view(-1, 1, 1))
         self.weights = integer.decode(codes, start.scales).to(dtype)
         positions = codes.add_((start.positions - codes).clamp_(-0.5, 0.5), alpha=_START_OFFSET)
-        self.rounding = Rounding(positions, start.scales.clone(), start.bits)
+        self.positions = positions.mul_(self._per_code).round_().to(torch.int16)
+
+    def rounding(self) -> Rounding:
+        return Rounding(self.positions / self._per_code, self.scales, self.bits)
 
 
 class Descent:
@@ -43,23 +49,23 @@ class Descent:
         self._activation, self._metric, self._kernels = activation, metric, kernels
         self._steps, self._steps_left = steps, steps
 
-    @property
     def roundings(self) -> tuple[Rounding, Rounding]:
-        return self._gate_up.rounding, self._down.rounding
+        return self._gate_up.rounding(), self._down.rounding()
 
     def output(self, member: int, inputs: torch.Tensor) -> torch.Tensor:
         return self._activation(inputs @ self._gate_up.weights[member].T) @ self._down.weights[member].T
 
     def gradients(self, inputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Of `error · metric · error / 2` by gate+up and by down, for `[experts, tokens, hidden]`."""
-        middle, slopes = self._activation.with_slopes(inputs @ self._gate_up.weights.mT)
+        gate_up = inputs @ self._gate_up.weights.mT
+        middle = self._kernels.activate(gate_up, self._activation)
         by_output = torch.baddbmm(targets, middle, self._down.weights.mT, beta=-1) @ self._metric
-        by_gate_up = slopes.mul_((by_output @ self._down.weights).unsqueeze(-2)).flatten(-2)
+        by_gate_up = self._kernels.activation_gradient(gate_up, by_output @ self._down.weights, self._activation)
         return by_gate_up.mT @ inputs, by_output.mT @ middle
 
     def step(self, inputs: torch.Tensor, targets: torch.Tensor) -> None:
-        share = 2 * self._steps_left / (self._steps * (self._steps + 1))  # falls linearly, and sums to one
+        rate = 2 * self._steps_left / (self._steps**0.5 * (self._steps + 1))  # falls linearly
         self._steps_left -= 1
         for matrices, gradient in zip((self._gate_up, self._down), self.gradients(inputs, targets), strict=True):
-            state = matrices.rounding.positions, matrices.rounding.scales, matrices.weights
-            self._kernels.sign_step(*state, gradient, matrices.half, share * _ROUNDING_TRAVEL, share * _SCALE_TRAVEL)
+            state = matrices.positions, matrices.scales, matrices.weights
+            self._kernels.sign_step(*state, gradient, matrices.half, rate * _ROUNDING_TRAVEL, rate * _SCALE_TRAVEL)

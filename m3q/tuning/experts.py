@@ -13,6 +13,7 @@ from m3q.models.activation import Activation
 from m3q.models.layer import Expert
 from m3q.tuning.curvature import damped, fast_f32_products, gram, mean_diagonal, product
 from m3q.tuning.descent import Descent
+from m3q.tuning.drift import Drift
 from m3q.tuning.feedback import round_with_feedback
 from m3q.tuning.rounding import Rounding
 from m3q.tuning.samples import Sample
@@ -57,13 +58,16 @@ class ExpertTuner:
         stride = max(len(inputs) // (_PRIOR_TOKENS_PER_CHANNEL * inputs.shape[1]), 1)
         self._input_prior = damped(gram(inputs[::stride].contiguous()), 0)
 
-    def tune(self, jobs: Sequence[Job]) -> list[TunedExpert]:
+    def tune(self, jobs: Sequence[Job], drift: Drift | None = None) -> list[TunedExpert]:
         with fast_f32_products():
             gate_up, middles = self._round_gate_up(jobs)
+            if drift:
+                jobs = [
+                    job._replace(source=job.source._replace(down=drift.absorb(job.source.down, middle, job.sample)))
+                    for job, middle in zip(jobs, middles, strict=True)
+                ]
             down = self._round_down(jobs, gate_up, middles)
-            targets = [middle @ job.source.down.T for job, middle in zip(jobs, middles, strict=True)]
-            del middles
-            return self._descend(jobs, gate_up, down, targets)
+            return self._descend(jobs, gate_up, down, middles)
 
     def _round_gate_up(self, jobs: Sequence[Job]) -> tuple[Rounding, list[torch.Tensor]]:
         """Also returns the source's activations, which later steps aim at."""
@@ -114,20 +118,22 @@ class ExpertTuner:
         return round_with_feedback(weights, input_metrics, output_metrics, bits, *settings)
 
     def _descend(
-        self, jobs: Sequence[Job], gate_up: Rounding, down: Rounding, targets: Sequence[torch.Tensor]
+        self, jobs: Sequence[Job], gate_up: Rounding, down: Rounding, middles: Sequence[torch.Tensor]
     ) -> list[TunedExpert]:
         """Each expert keeps the descent's result only if its held-out tokens gain."""
-        steps, samples = self._tuning.steps, [job.sample for job in jobs]
+        steps, samples = self._tuning.steps_on(self._inputs.device.type), [job.sample for job in jobs]
+        batches = [sample.batches(steps, self._tuning.batch_tokens) for sample in samples]
+        targets = list(map(_source_outputs, jobs, middles, batches))
         descent = Descent(gate_up, down, self._activation, self._compute_metric, steps, self._kernels)
         before = self._held_out_errors(descent, samples, targets)
-        for picks in torch.stack([sample.batches(steps, self._tuning.batch_tokens) for sample in samples], dim=1):
+        for picks in zip(*batches, strict=True):
             tokens = torch.stack([sample.tokens[pick] for sample, pick in zip(samples, picks, strict=True)])
             descent.step(self._inputs[tokens], torch.stack([t[pick] for t, pick in zip(targets, picks, strict=True)]))
         after = self._held_out_errors(descent, samples, targets)
 
-        tuned = []
+        tuned, descended = [], descent.roundings()
         for member, (start, end) in enumerate(zip(before, after, strict=True)):
-            kept_gate_up, kept_down = descent.roundings if end < start else (gate_up, down)
+            kept_gate_up, kept_down = descended if end < start else (gate_up, down)
             tuned.append(TunedExpert(kept_gate_up.result(member), kept_down.result(member), min(start, end), start))
         return tuned
 
@@ -140,3 +146,12 @@ class ExpertTuner:
             both = torch.stack([descent.output(member, self._inputs[sample.tokens[sample.held_out]]) - wanted, wanted])
             sizes.append(((both @ self._metric) * both * sample.emphasis[sample.held_out]).sum((1, 2)))
         return [error / whole if whole else 0.0 for error, whole in torch.stack(sizes).tolist()]
+
+
+def _source_outputs(job: Job, middle: torch.Tensor, batches: torch.Tensor) -> torch.Tensor:
+    """A row for each token of the sample, filled only where the batches or the judging will read it."""
+    held_out = torch.arange(job.sample.fitted, len(middle), device=middle.device)
+    needed = torch.cat([batches.unique(), held_out])
+    return middle.new_empty(len(middle), len(job.source.down)).index_copy_(
+        0, needed, middle[needed] @ job.source.down.T
+    )

@@ -9,22 +9,29 @@ import torch
 from m3q.configs.effort import Tuning
 from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.tuning.dense import round_dense
+from m3q.tuning.drift import Drift
 from m3q.tuning.experts import ExpertTuner, Job
 from m3q.tuning.samples import Sample
 from m3q.tuning.task import LayerReport, LayerTask, weight_error
 
 # Experts are tuned in groups of this size, counted in the elements of each one's largest metric: 4 for M3.
 _GROUP_ELEMENTS = 160_000_000
-BYTES_PER_GROUP_ELEMENT = 45
+BYTES_PER_GROUP_ELEMENT = 40
 
 
 def tune_layer(
-    task: LayerTask, hidden: torch.Tensor, metric: torch.Tensor | None, tuning: Tuning, kernels: ModuleType
+    task: LayerTask,
+    hidden: torch.Tensor,
+    reference: torch.Tensor | None,
+    metric: torch.Tensor | None,
+    tuning: Tuning,
+    kernels: ModuleType,
 ) -> LayerReport:
-    """Tune on `hidden`, the output of the layers already quantized, and advance it in place."""
+    """`hidden` comes from the quantized layers and `reference`, on the host, from the source's. Both advance."""
     layer = task.layer
     if metric is None:
         metric = torch.eye(hidden.shape[-1], device=layer.device)
+    before_experts = None if reference is None else _advance_source(layer, reference)
     if scheme := task.plan.dense_scheme:
         for role, weight in round_dense(layer, hidden, scheme, metric, tuning, kernels).items():
             layer.dense_linears[role].get_parameter("weight").copy_(weight.decode())
@@ -33,11 +40,12 @@ def tune_layer(
     if dispatch is None:
         return LayerReport()
 
+    drift = None if before_experts is None else Drift(before_experts.sub_(hidden).flatten(0, 1), metric)
     report = LayerReport(tokens=dispatch.token_counts())
     tuner = ExpertTuner(dispatch.inputs, layer.architecture.activation, metric, task.plan.group_size, tuning, kernels)
     for group in _groups(layer):
         jobs = [_job(task, dispatch, number, source) for number, source in group]
-        for (number, source), tuned in zip(group, tuner.tune(jobs), strict=True):
+        for (number, source), tuned in zip(group, tuner.tune(jobs, drift), strict=True):
             for role, weight in zip(task.expert_schemes(number), (tuned.gate_up, tuned.down), strict=True):
                 task.emit(role, weight)
             rounded = Expert(tuned.gate_up.decode(layer.dtype), tuned.down.decode(layer.dtype))
@@ -50,6 +58,17 @@ def tune_layer(
 
 def experts_at_once(hidden_size: int, expert_width: int) -> int:
     return max(_GROUP_ELEMENTS // max(hidden_size, 2 * expert_width) ** 2, 1)
+
+
+def _advance_source(layer: Layer, reference: torch.Tensor) -> torch.Tensor:
+    """Run the unquantized layer. Returns its output less the routed experts' share."""
+    hidden = reference.to(layer.device)
+    dispatch = layer.run_without_experts(hidden)
+    before_experts = hidden.clone()
+    if dispatch:
+        layer.add_experts(hidden, dispatch)
+    reference.copy_(hidden)
+    return before_experts
 
 
 def _groups(layer: Layer) -> Iterator[list[tuple[int, Expert]]]:

@@ -7,6 +7,10 @@ import torch
 from m3q.formats import integer
 from m3q.formats.integer import QuantizedWeight
 
+# Descent keeps positions as I16, with 2^(bits - 1) codes at this value. Its step is bound by memory traffic,
+# and F32 would add half to that.
+FIXED_POINT_HALF = 2**14
+
 
 def nearest_codes(positions: torch.Tensor, half: torch.Tensor) -> torch.Tensor:
     """`half` is 2^(bits - 1), shaped to broadcast."""

@@ -15,6 +15,7 @@ _MOST_HELD_OUT = 512
 @dataclass(frozen=True)
 class Sample:
     tokens: torch.Tensor  # in random order; the held-out ones come last
+    routing: torch.Tensor  # F32 [tokens, 1]; zero for a token that did not choose this expert
     # The routing weight, not its square as the loss has it: the square leaves too few tokens that count.
     emphasis: torch.Tensor  # F32 [tokens, 1]
     fitted: int
@@ -22,16 +23,17 @@ class Sample:
 
     @classmethod
     def draw(cls, assignment: Assignment, all_tokens: int, seed: int) -> "Sample":
-        tokens, emphasis, device = assignment.tokens, assignment.weights, assignment.tokens.device
+        tokens, routing, device = assignment.tokens, assignment.weights, assignment.tokens.device
         generator = torch.Generator(device).manual_seed(seed)
-        emphasis = (emphasis / emphasis.mean()).nan_to_num_(1.0).clamp_min_(1e-3)
+        emphasis = (routing / routing.mean()).nan_to_num_(1.0).clamp_min_(1e-3)
         if (missing := _FEWEST_TOKENS - len(tokens)) > 0:
             # An expert that this text seldom reaches is shown other experts' tokens, at half weight.
             tokens = torch.cat([tokens, torch.randint(all_tokens, (missing,), generator=generator, device=device)])
+            routing = torch.cat([routing, routing.new_zeros(missing, 1)])
             emphasis = torch.cat([emphasis, emphasis.new_full((missing, 1), 0.5)])
         kept = torch.randperm(len(tokens), generator=generator, device=device)[:_MOST_TOKENS]
         held_out = min(len(kept) // _HELD_OUT_SHARE, _MOST_HELD_OUT)
-        return cls(tokens[kept], emphasis[kept], len(kept) - held_out, generator)
+        return cls(tokens[kept], routing[kept], emphasis[kept], len(kept) - held_out, generator)
 
     @property
     def fit(self) -> slice:

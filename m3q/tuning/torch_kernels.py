@@ -1,4 +1,4 @@
-"""The tuner's three inner loops in plain torch. `triton_kernels` has the same functions for GPUs.
+"""The tuner's inner loops in plain torch. `triton_kernels` has the same functions for GPUs.
 
 `half` is F32 `[batch]`: 2^(bits - 1) for each matrix.
 """
@@ -6,7 +6,8 @@
 import torch
 
 from m3q.formats.integer import signed_peak, storable
-from m3q.tuning.rounding import nearest_codes
+from m3q.models.activation import Activation
+from m3q.tuning.rounding import FIXED_POINT_HALF
 
 SWEEP_COLUMNS = 32
 
@@ -50,6 +51,14 @@ def sweep(
         targets[:, later:].addcmul_(pull[:, later:, None], error.unsqueeze(1))
 
 
+def activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    return activation(gate_up)
+
+
+def activation_gradient(gate_up: torch.Tensor, by_middle: torch.Tensor, activation: Activation) -> torch.Tensor:
+    return activation.with_slopes(gate_up)[1].mul_(by_middle.unsqueeze(-2)).flatten(-2)
+
+
 def sign_step(
     positions: torch.Tensor,
     scales: torch.Tensor,
@@ -61,12 +70,14 @@ def sign_step(
 ) -> None:
     """Move positions and scales against the signs of their gradients, then decode into `weights`. In place.
 
-    Rounding passes the gradient straight through. `scales` is `[batch, out, groups]`; the rest `[batch, out, in]`.
+    Rounding passes the gradient straight through. `scales` is `[batch, out, groups]`; the rest `[batch, out, in]`,
+    with `positions` in fixed point.
     """
     grouped = (tensor.unflatten(-1, (scales.shape[-1], -1)) for tensor in (positions, weights, gradients))
     # One matrix at a time stays in the cache.
-    for position, weight, gradient, scale, limit in zip(*grouped, scales.unsqueeze(-1), half, strict=True):
-        by_scale = nearest_codes(position, limit).mul_(gradient).sum(-1, keepdim=True)
-        position.addcmul_(gradient.sign(), scale.sign(), value=-rounding_rate)
+    for stored, weight, gradient, scale, limit in zip(*grouped, scales.unsqueeze(-1), half.tolist(), strict=True):
+        per_code, ticks = FIXED_POINT_HALF / limit, stored.float()
+        by_scale = (ticks / per_code).round_().clamp_(-limit, limit - 1).mul_(gradient).sum(-1, keepdim=True)
+        stored.copy_(ticks.addcmul_(gradient.sign(), scale.sign(), value=-round(rounding_rate * per_code)))
         scale.sub_(scale.abs() * by_scale.sign() * (scale_rate / limit))
-        torch.mul(nearest_codes(position, limit), storable(scale), out=weight)
+        torch.mul(ticks.div_(per_code).round_().clamp_(-limit, limit - 1), storable(scale), out=weight)

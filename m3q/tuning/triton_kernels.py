@@ -8,18 +8,26 @@ import triton
 import triton.language as tl
 
 from m3q.formats import integer
+from m3q.models.activation import Activation
+from m3q.tuning.rounding import FIXED_POINT_HALF
 
 SWEEP_COLUMNS = 128
 
 _SMALLEST_SCALE = tl.constexpr(integer.SMALLEST_SCALE)
 _LARGEST_SCALE = tl.constexpr(integer.LARGEST_SCALE)
+_FIXED_POINT_HALF = tl.constexpr(float(FIXED_POINT_HALF))
 # Adding 1.5 * 2^23 pushes the fraction out of an F32, which rounds half to even, as torch does.
 _ROUNDING_SHIFT = tl.constexpr(12582912.0)
 
 
 @triton.jit
+def _round(values):
+    return (values + _ROUNDING_SHIFT) - _ROUNDING_SHIFT
+
+
+@triton.jit
 def _nearest_codes(positions, half):
-    return (tl.minimum(tl.maximum(positions, -half), half - 1) + _ROUNDING_SHIFT) - _ROUNDING_SHIFT
+    return _round(tl.minimum(tl.maximum(positions, -half), half - 1))
 
 
 @triton.jit
@@ -121,6 +129,46 @@ def sweep(
 
 
 @triton.jit
+def _activation_kernel(
+    gate_up_ptr, by_middle_ptr, result_ptr, alpha, beta, limit, width, GRADIENT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    unit = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, at_gate, at_middle = unit < width, 2 * token * width + unit, token * width + unit
+    raw_gate = tl.load(gate_up_ptr + at_gate, mask=inside).to(tl.float32)
+    raw_up = tl.load(gate_up_ptr + at_gate + width, mask=inside).to(tl.float32)
+    gate, up = tl.minimum(raw_gate, limit), tl.minimum(tl.maximum(raw_up, -limit), limit) + beta
+    sigmoid = tl.sigmoid(alpha * gate)
+    swish = gate * sigmoid
+    if GRADIENT:
+        by_middle = tl.load(by_middle_ptr + at_middle, mask=inside).to(tl.float32)
+        by_gate = by_middle * up * (sigmoid + alpha * swish * (1 - sigmoid))
+        tl.store(result_ptr + at_gate, tl.where(raw_gate <= limit, by_gate, 0.0), mask=inside)
+        tl.store(result_ptr + at_gate + width, tl.where(tl.abs(raw_up) <= limit, by_middle * swish, 0.0), mask=inside)
+    else:
+        tl.store(result_ptr + at_middle, swish * up, mask=inside)
+
+
+def _run_activation(
+    gate_up: torch.Tensor, by_middle: torch.Tensor | None, result: torch.Tensor, activation: Activation
+) -> torch.Tensor:
+    width, limit = gate_up.shape[-1] // 2, min(activation.limit, torch.finfo(torch.float32).max)
+    _activation_kernel[gate_up.shape[:-1].numel(), triton.cdiv(width, 1024)](
+        gate_up.contiguous(), by_middle, result, activation.alpha, activation.beta, limit, width,
+        GRADIENT=by_middle is not None, BLOCK=1024,
+    )  # fmt: skip
+    return result
+
+
+def activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    return _run_activation(gate_up, None, gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2), activation)
+
+
+def activation_gradient(gate_up: torch.Tensor, by_middle: torch.Tensor, activation: Activation) -> torch.Tensor:
+    return _run_activation(gate_up, by_middle.contiguous(), gate_up.new_empty(gate_up.shape), activation)
+
+
+@triton.jit
 def _sign_step_kernel(
     positions_ptr, scales_ptr, weights_ptr, gradients_ptr, half_ptr, rounding_rate, scale_rate, groups,
     GROUP: tl.constexpr, GROUPS: tl.constexpr,
@@ -132,15 +180,16 @@ def _sign_step_kernel(
     element = group * GROUP + tl.arange(0, GROUP)[None, :]
     half = tl.load(half_ptr + member)
     scales = tl.load(scales_ptr + group, mask=inside)
-    positions = tl.load(positions_ptr + element, mask=inside)
+    ticks = tl.load(positions_ptr + element, mask=inside).to(tl.float32)
     gradients = tl.load(gradients_ptr + element, mask=inside).to(tl.float32)
 
-    by_scale = tl.sum(_nearest_codes(positions, half) * gradients, 1, keep_dims=True)
-    positions -= rounding_rate * _sign(gradients) * _sign(scales)
+    tick = half * (1 / _FIXED_POINT_HALF)  # in codes
+    by_scale = tl.sum(_nearest_codes(ticks * tick, half) * gradients, 1, keep_dims=True)
+    ticks -= _sign(gradients) * (_sign(scales) * _round(rounding_rate / tick))
     scales -= tl.abs(scales) * _sign(by_scale) * (scale_rate / half)
-    tl.store(positions_ptr + element, positions, mask=inside)
+    tl.store(positions_ptr + element, ticks.to(tl.int16), mask=inside)
     tl.store(scales_ptr + group, scales, mask=inside)
-    tl.store(weights_ptr + element, _nearest_codes(positions, half) * _storable(scales), mask=inside)
+    tl.store(weights_ptr + element, _nearest_codes(ticks * tick, half) * _storable(scales), mask=inside)
 
 
 def sign_step(

@@ -93,10 +93,10 @@ def test_descent_alone_lowers_the_error_equally_on_both_paths(triton_kernels, de
     problem, errors = Problem(64, 32, device), []
     targets = problem.output(*problem.source).to(problem.inputs.dtype)
     for kernels in (torch_kernels, triton_kernels):
-        descent = descent_from_plain_rounding(problem, CLAMPED, 16, kernels)
-        for _ in range(16):
+        descent = descent_from_plain_rounding(problem, CLAMPED, 48, kernels)
+        for _ in range(48):
             descent.step(problem.unseen[None], targets[None])
-        errors.append(problem.error(*(rounding.result(0) for rounding in descent.roundings)))
+        errors.append(problem.error(*(rounding.result(0) for rounding in descent.roundings())))
     assert errors[0] < 0.93 * problem.error(*problem.plain())
     assert errors[1] == pytest.approx(errors[0], rel=0.02)
 

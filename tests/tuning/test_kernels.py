@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from m3q.configs.scheme import GROUP_SIZES, WIDTHS
+from m3q.models.activation import Activation
 from m3q.tuning import torch_kernels
 from m3q.tuning.rounding import half_ranges, nearest_codes
 from m3q.tuning.scales import best_scales
@@ -48,7 +49,7 @@ def test_sweep_agrees(triton_kernels, device, columns):
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 def test_sign_step_agrees(triton_kernels, device, group_size):
     half, dtype = half_ranges(WIDTHS, device), torch.bfloat16 if device.type == "cuda" else torch.float32
-    start = torch.randn(4, 9, 256, device=device) * half.view(4, 1, 1) / 2
+    start = torch.randint(-18000, 18000, (4, 9, 256), device=device, dtype=torch.int16)
     start_scales = torch.randn(4, 9, 256 // group_size, device=device)
     gradients, results = torch.randn_like(start, dtype=dtype), []
     gradients[:, 0] = 0
@@ -58,6 +59,14 @@ def test_sign_step_agrees(triton_kernels, device, group_size):
         results.append(state)
     assert all(share_that_differs(*pair) < 0.005 for pair in zip(*results, strict=True))
     assert torch.equal(results[1][0][:, 0], start[:, 0])
-    torch.testing.assert_close(
-        (results[1][0] - start)[:, 1:].abs(), torch.full_like(start[:, 1:], 0.2), atol=1e-4, rtol=0
+    assert (results[1][0] - start)[:, 1:].abs().unique().tolist() == [26, 410, 819, 1638]  # 0.2 of a code at each width
+
+
+@pytest.mark.parametrize("activation", [Activation(), Activation(alpha=1.702, beta=1.0, limit=7.0)])
+def test_activation_and_its_gradient_agree(triton_kernels, device, activation):
+    gate_up, by_middle = torch.randn(2, 3, 2 * 1100, device=device) * 6, torch.randn(2, 3, 1100, device=device)
+    expected, found = (
+        (kernels.activate(gate_up, activation), kernels.activation_gradient(gate_up, by_middle, activation))
+        for kernels in (torch_kernels, triton_kernels)
     )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

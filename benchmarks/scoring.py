@@ -1,0 +1,43 @@
+"""Score a quantized granite inside transformers' own whole model, so that m3q's layer streaming plays no part."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from m3q.models.inventory import is_stack, split_name
+from m3q.models.model import Model
+
+
+def load_source(name: str) -> Any:
+    """The BF16 weights, computed in F32: BF16 is ten times slower on most CPUs."""
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager").eval()
+
+
+@torch.no_grad()
+def swap_in(model: Any, checkpoint: Path) -> None:
+    """Overwrite every weight with the checkpoint's, decoded."""
+    quantized = Model.open(checkpoint)
+    for name, parameter in model.named_parameters():
+        role = quantized.family.role_of(split_name(name)[0])
+        if is_stack(role):
+            for number, matrix in enumerate(parameter):
+                matrix.copy_(quantized.weight(role._replace(expert=number)))
+        else:
+            parameter.copy_(quantized.weight(role))
+
+
+@torch.no_grad()
+def final_hidden(model: Any, windows: torch.Tensor) -> torch.Tensor:
+    return torch.cat([model.model(batch, use_cache=False).last_hidden_state for batch in windows.split(4)])
+
+
+@torch.no_grad()
+def mean_kl(model: Any, reference: torch.Tensor, candidate: torch.Tensor) -> float:
+    """KL(reference ‖ candidate) in nats a token, from final hidden states. m3q leaves the head as it is."""
+    by_window = []
+    for pair in zip(reference, candidate, strict=True):
+        expected, found = ((model.lm_head(hidden) / model.config.logits_scaling).log_softmax(-1) for hidden in pair)
+        by_window.append((expected.exp() * (expected - found)).sum(-1).mean())
+    return torch.stack(by_window).mean().item()
