@@ -16,6 +16,8 @@ _PART_SIZES = np.array([2, 1])  # gate+up and down
 # few tokens reached is not unimportant, only unknown, and its figure counts for less still.
 _MOST_TRUST = 0.5
 _TOKENS_FOR_HALF_TRUST = 32
+# One expert can cost twenty times the rest of its layer together, as in granite's last. It says nothing about them.
+_ORDINARY_SHARE = 0.9
 
 
 def solve(costs: Mapping[int, LayerCosts], bits: float, mix: Mix) -> dict[int, LayerWidths]:
@@ -42,4 +44,5 @@ def even_costs(layers: tuple[int, ...], experts: int) -> dict[int, LayerCosts]:
 def _trusted(costs: LayerCosts) -> np.ndarray:
     own, tokens = np.array([costs.gate_up, costs.down]), np.array(costs.tokens)[:, None]
     trust = _MOST_TRUST * tokens / (tokens + _TOKENS_FOR_HALF_TRUST)
-    return trust * own + (1 - trust) * own.mean(1, keepdims=True)
+    ordinary = np.minimum(own, np.quantile(own, _ORDINARY_SHARE, axis=1, keepdims=True, method="lower"))
+    return trust * own + (1 - trust) * ordinary.mean(1, keepdims=True)

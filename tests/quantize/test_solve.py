@@ -54,5 +54,12 @@ def test_unreached_expert_is_treated_as_an_average_one():
     assert gate_up[0] > min(gate_up[1:4])
 
 
+def test_one_very_costly_expert_does_not_widen_its_neighbours():
+    costs = {layer: layer_costs([2] * 31 + [last], [1] * 32, [999] * 32) for layer, last in enumerate([2, 2, 2, 5000])}
+    gate_up = solve(costs, 3.2, Mix.EXPERT)[3].gate_up
+    assert gate_up[-1] == 8
+    assert max(gate_up[:-1]) <= 4
+
+
 def test_costs_of_zero_still_use_the_budget():
     assert mean_bits(solve({0: layer_costs([0] * 4, [0] * 4, [0] * 4)}, 3, Mix.EXPERT)) == 3
