@@ -21,13 +21,13 @@ SIZES = {
 }
 
 
-def peak_bytes(layers: int) -> int:
+def peak_bytes(layers: int, *more_flags: object) -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         source = generate(scratch / "source", m2_config(layers, **SIZES))
         windows = write_random_windows(scratch / "windows.jsonl", 16, 512, SIZES["vocab_size"])
         flags = "--bits", 3.2, "--device", "cpu", "--calib", windows, "-o", scratch / "output"
-        return watch_quantize(source, *flags).host_bytes
+        return watch_quantize(source, *flags, *more_flags).host_bytes
 
 
 if __name__ == "__main__":

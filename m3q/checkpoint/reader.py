@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ SINGLE_SHARD = "model.safetensors"
 CPU = torch.device("cpu")
 
 _STAGING_BYTES = 64 << 20
-_FINGERPRINT_TENSORS = 4096
-_FINGERPRINT_BYTES = 4096
+_FINGERPRINT_BYTES = 1024
+_FINGERPRINT_FILES = ("tokenizer*", "chat_template*", "generation_config.json")
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,17 @@ class Checkpoint:
         return read_tensor(self.tensors[name], device, index)
 
     def fingerprint(self) -> str:
-        """Tells checkpoints apart, wherever they lie, from the config, the headers and samples of the data."""
+        """Tells checkpoints apart, wherever they lie, from the config, the tokenizer and the start of every tensor."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        stride = len(self.tensors) // _FINGERPRINT_TENSORS + 1
-        for position, (name, tensor) in enumerate(sorted(self.tensors.items())):
-            digest.update(f"{name} {tensor.spec}".encode())
-            if position % stride == 0:
-                with tensor.shard.open("rb", buffering=0) as file:
+        by_place = sorted(self.tensors.items(), key=lambda item: (item[1].shard, item[1].offset))
+        for shard, tensors in groupby(by_place, key=lambda item: item[1].shard):
+            with shard.open("rb", buffering=0) as file:
+                for name, tensor in tensors:
                     file.seek(tensor.offset)
+                    digest.update(f"{name} {tensor.spec}".encode())
                     digest.update(file.read(min(tensor.spec.nbytes, _FINGERPRINT_BYTES)))
+        for path in sorted(path for pattern in _FINGERPRINT_FILES for path in self.folder.glob(pattern)):
+            digest.update(path.read_bytes() if path.is_file() else b"")
         return digest.hexdigest()
 
 

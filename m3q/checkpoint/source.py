@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from m3q.checkpoint.reader import INDEX_FILE
+from m3q.checkpoint.reader import INDEX_FILE, Checkpoint
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
+from m3q.configs.paths import user_path
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
 
@@ -19,9 +20,9 @@ class Source:
     revision: str | None = None  # the commit, for a hub id
 
     @classmethod
-    def locate(cls, text: str) -> "Source":
+    def locate(cls, text: str, pinned_revision: str | None = None) -> "Source":
         """For a hub id this fetches all but the weights, which is enough to refuse a model or its data."""
-        path = Path(text).expanduser()
+        path = user_path(text)
         if path.is_dir():
             return cls(str(path.resolve()), path.resolve())
         if path.exists():
@@ -29,8 +30,11 @@ class Source:
         hub_id = _HUB_ID.fullmatch(text)
         if not hub_id:
             raise InputError(f"{text}: no such folder, and it is not a hub id such as MiniMaxAI/MiniMax-M3.")
-        folder = _snapshot(hub_id["repo"], hub_id["revision"], (*FOREIGN_WEIGHTS, ".safetensors"))
+        folder = _snapshot(hub_id["repo"], pinned_revision or hub_id["revision"], (*FOREIGN_WEIGHTS, ".safetensors"))
         return cls(hub_id["repo"], folder, revision=folder.name)
+
+    def fingerprint(self) -> str:
+        return self.revision or Checkpoint.open(self.folder).fingerprint()
 
     def missing_bytes(self) -> int:
         """What `download` has yet to fetch, by the index's own total."""

@@ -57,11 +57,12 @@ class WorkFolder(Store):
         super().__init__(output / WORK_FOLDER)
         self.output = output
         self.staged = self.folder / "staged"  # the checkpoint being built
+        self._just_published = False
 
     @classmethod
     @contextmanager
     def locked(cls, output: Path) -> Iterator["WorkFolder"]:
-        work = cls(output)
+        work, existed = cls(output), output.exists()
         try:
             work.folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(work.folder / _LOCK).acquire(blocking=False)
@@ -72,11 +73,14 @@ class WorkFolder(Store):
         with lock:
             if work.has(_PUBLISHING):  # killed among the renames
                 work._move_into_place()
+                work._just_published = True
             try:
                 yield work
             finally:
                 if not work.has(_SETTINGS):
                     shutil.rmtree(work.folder, ignore_errors=True)
+                    if not existed and not any(output.iterdir()):
+                        output.rmdir()
 
     def finished_result(self, settings: Mapping[str, Any], overwrite: bool) -> Manifest | None:
         """The result in the output folder, if these settings made it. Anything else there is protected."""
@@ -88,7 +92,7 @@ class WorkFolder(Store):
                 )
             return None
         manifest = Manifest.load(self.output / MANIFEST_FILE)
-        if overwrite:
+        if overwrite and not (self._just_published and manifest.settings == settings):
             return None
         if difference := _difference(manifest.settings, settings):
             raise InputError(
@@ -99,19 +103,25 @@ class WorkFolder(Store):
             raise InputError(f"{self.output} has lost {absent[0]}. Make it again with --overwrite.")
         return manifest
 
-    def begin(self, settings: Mapping[str, Any], overwrite: bool) -> None:
+    def earlier_settings(self) -> dict[str, Any]:
+        """Those of the unfinished run that is here, if there is one."""
+        return self.load_record(_SETTINGS) if self.has(_SETTINGS) else {}
+
+    def obstacle(self, settings: Mapping[str, Any], overwrite: bool) -> str:
+        """How an unfinished run here differs from these settings. Without `overwrite`, a difference is refused."""
+        difference = _difference(self.earlier_settings(), settings) if self.has(_SETTINGS) else ""
+        if difference and not overwrite:
+            raise InputError(
+                f"{self.output} holds an unfinished run with other settings ({difference}). Repeat that "
+                "command to finish it, choose another -o, or discard it with --overwrite."
+            )
+        return difference
+
+    def begin(self, settings: Mapping[str, Any]) -> None:
         """Adopt the work found here if it has these settings. Work for other settings is never mixed in."""
-        if self.has(_SETTINGS):
-            difference = _difference(self.load_record(_SETTINGS), settings)
-            if not difference:
-                return
-            if not overwrite:
-                raise InputError(
-                    f"{self.output} holds an unfinished run with other settings ({difference}). Repeat that "
-                    "command to finish it, choose another -o, or discard it with --overwrite."
-                )
-        self._clear()
-        self.save_record(_SETTINGS, settings)
+        if self.earlier_settings() != settings:
+            self._clear()
+            self.save_record(_SETTINGS, settings)
 
     def used_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*"))

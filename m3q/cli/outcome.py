@@ -3,6 +3,7 @@
 import errno
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Annotated, Any, NamedTuple
@@ -31,7 +32,7 @@ def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool)
             outcome = work(terminal)
     except (Exception, KeyboardInterrupt) as error:
         if debug:
-            raise
+            terminal.say(traceback.format_exc())
         status, message = _explain(error)
         terminal.say(f"error: {message}")
         if as_json:
@@ -43,6 +44,8 @@ def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool)
 def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, InputError):
         return REFUSED, str(error)
+    if isinstance(error, PermissionError):
+        return REFUSED, f"{error.filename}: {error.strerror}. Give yourself access, then run the same command."
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED, f"Interrupted. {_GO_ON}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -50,6 +53,6 @@ def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return (
             FAILED,
-            f"Out of memory. Stop other jobs on the device, or start over with fewer --samples. {_GO_ON}",
+            f"Out of memory. Stop other jobs, or start over with a lower --samples or --seq-len. {_GO_ON}",
         )
     return FAILED, f"{type(error).__name__}: {error}\n{_GO_ON} Add --debug to see the traceback."

@@ -11,6 +11,7 @@ from m3q.cli.outcome import DebugFlag, JsonFlag, Outcome, conclude
 from m3q.cli.terminal import Terminal
 from m3q.configs.effort import Effort
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
+from m3q.configs.paths import user_path
 from m3q.configs.recipe import DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, DEMO_MODEL, Engine, Mix, Recipe
 from m3q.configs.units import duration_text, size_text
 
@@ -69,7 +70,7 @@ def quantize(
             seq_len=seq_len,
             effort=effort,
             engine=engine,
-            plan=plan,
+            plan=plan and user_path(plan),
             device=device,
             seed=seed,
         )
@@ -105,4 +106,4 @@ def _summary(folder: Path, manifest: Manifest, seconds: float) -> Outcome:
         "seconds": seconds,
         "next": next_command,
     }
-    return Outcome(data, "\n".join([*lines, f"Next: {next_command}"]))
+    return Outcome(data, "\n".join([*lines, f"Next: {next_command}", "(Stock vLLM misreads this folder as it is.)"]))

@@ -8,12 +8,12 @@ import torch
 
 from m3q.checkpoint.background import background_writer, snapshot
 from m3q.checkpoint.work import WorkFolder
-from m3q.configs.effort import Preset
-from m3q.configs.recipe import Engine, Recipe
+from m3q.configs.recipe import Engine
 from m3q.formats.integer import QuantizedWeight
 from m3q.models.layer import Layer, require_finite_output
 from m3q.models.roles import Role
 from m3q.models.stream import StreamedModel
+from m3q.quantize.job import Job
 from m3q.quantize.measure import output_metric
 from m3q.quantize.output import Output
 from m3q.quantize.progress import Progress
@@ -25,31 +25,15 @@ _REPORT = "layers/report-{}.json".format  # written last: a layer with a report 
 _INPUT = "layers/input-{}-{}.safetensors".format
 
 
-def stream_names(recipe: Recipe, preset: Preset) -> tuple[str, ...]:
-    """The calibration activations that the engine carries from layer to layer."""
-    if preset.tuning is None:
-        return ()
-    needs_source = recipe.engine is Engine.AUTO_ROUND or preset.tuning.corrects_drift
-    return ("quantized", "source") if needs_source else ("quantized",)
-
-
 def quantize_layers(
-    stream: StreamedModel,
-    windows: torch.Tensor,
-    output: Output,
-    recipe: Recipe,
-    preset: Preset,
-    work: WorkFolder,
-    progress: Progress,
+    job: Job, stream: StreamedModel, output: Output, work: WorkFolder, progress: Progress
 ) -> list[dict[str, Any]]:
     """Returns every layer's report."""
-    count, names = stream.model.architecture.layers, stream_names(recipe, preset)
-    start = next((index for index in range(count) if not work.has(_REPORT(index))), count)
-    if start:
-        progress.say(f"Going on after layer {start - 1}: {start} of {count} layers were already finished.")
+    recipe, preset, count, names = job.recipe, job.preset, job.architecture.layers, job.streams
+    start = _first_unfinished(job, output, work, progress)
     hidden = {}
     for name in names if start < count else ():
-        loaded = work.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(windows)
+        loaded = work.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(job.windows)
         # Tuning does not need the source's stream, and a GPU has no room to spare for it.
         hidden[name] = snapshot(loaded) if name == "source" else loaded
         del loaded
@@ -95,3 +79,17 @@ def quantize_layers(
                 {name: snapshot(tensor) for name, tensor in hidden.items() if index + 1 < count},
             )
     return [work.load_record(_REPORT(index)) for index in range(count)]
+
+
+def _first_unfinished(job: Job, output: Output, work: WorkFolder, progress: Progress) -> int:
+    count = job.architecture.layers
+    finished = (work.has(_REPORT(index)) and output.has_shard(work.staged, index) for index in range(count))
+    start = next((index for index, whole in enumerate(finished) if not whole), count)
+    if 0 < start < count and not all(work.has(_INPUT(start, name)) for name in job.streams):
+        progress.say(f"Files of layer {start} are gone from {work.folder}, so tuning starts again at layer 0.")
+        start = 0
+    elif start:
+        progress.say(f"Going on after layer {start - 1}: {start} of {count} layers were already finished.")
+    for index in range(start, count):
+        work.discard(_REPORT(index))
+    return start

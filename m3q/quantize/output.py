@@ -8,17 +8,32 @@ from typing import Any
 
 import torch
 
+from m3q.checkpoint.header import read_header
 from m3q.checkpoint.writer import shard_name, stream_shard
 from m3q.configs.plan import Plan
 from m3q.configs.scheme import UNQUANTIZED, Scheme
+from m3q.errors import InputError
 from m3q.formats import gptq
 from m3q.formats.integer import QuantizedWeight
 from m3q.formats.plain import Plain
 from m3q.formats.spec import Shape, TensorSpec
+from m3q.models.architecture import Architecture
 from m3q.models.model import Model
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE, GATE_UP, UP, Kind, Role
 
 Kept = tuple[TensorSpec, Callable[[], torch.Tensor]]
+
+
+def packed_schemes(architecture: Architecture, plan: Plan) -> dict[Role, Scheme]:
+    """The scheme of each of the architecture's weights that the plan quantizes."""
+    schemes = {}
+    for role in architecture.shapes():
+        if role.layer is not None and role.expert is not None:
+            widths = plan.layers[role.layer]
+            schemes[role] = Scheme((widths.down if role.part == DOWN else widths.gate_up)[role.expert], plan.group_size)
+        elif role.kind in DENSE_KINDS and plan.dense_scheme:
+            schemes[role] = plan.dense_scheme
+    return schemes
 
 
 @dataclass(frozen=True)
@@ -39,15 +54,11 @@ class Output:
     @cached_property
     def packed(self) -> dict[Role, tuple[Shape, Scheme]]:
         """Every matrix that is quantized. Experts are always stored singly, with gate and up apart."""
-        packed = {}
-        for role, shape in self.model.architecture.shapes().items():
-            if role.layer is not None and role.expert is not None:
-                widths = self.plan.layers[role.layer]
-                bits = (widths.down if role.part == DOWN else widths.gate_up)[role.expert]
-                packed[role] = shape, Scheme(bits, self.plan.group_size)
-        if dense := self.plan.dense_scheme:
-            weights = self.model.inventory.weights
-            packed |= {role: (weight.shape, dense) for role, weight in weights.items() if role.kind in DENSE_KINDS}
+        architecture, stored = self.model.architecture, self.model.inventory.weights
+        shapes, schemes = architecture.shapes(), packed_schemes(architecture, self.plan)
+        packed = {role: (shapes[role], scheme) for role, scheme in schemes.items() if role.kind is Kind.EXPERT}
+        if dense := self.plan.dense_scheme:  # by the source's own modules, which may fuse gate with up
+            packed |= {role: (weight.shape, dense) for role, weight in stored.items() if role.kind in DENSE_KINDS}
         return packed
 
     def pack(self, role: Role, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
@@ -60,21 +71,20 @@ class Output:
 
     def write_shard(self, folder: Path, layer: int | None, packed: Mapping[str, torch.Tensor]) -> None:
         """The announced tensors are written, and nothing else, so a matrix that an engine forgot is an error."""
-        kept = self._kept[layer]
-        specs = {name: spec for name, (spec, _) in kept.items()} | self._packed_specs[layer]
-        stream_shard(
-            folder / self.shard_of(layer),
-            specs,
-            lambda name: kept[name][1]() if name in kept else packed[name],
-        )
+        kept, path = self._kept[layer], folder / self.shard_of(layer)
+        stream_shard(path, self._specs(layer), lambda name: kept[name][1]() if name in kept else packed[name])
 
-    def shard_bytes(self, layer: int | None) -> int:
-        specs = [*(spec for spec, _ in self._kept[layer].values()), *self._packed_specs[layer].values()]
-        return sum(spec.nbytes for spec in specs)
+    def has_shard(self, folder: Path, layer: int | None) -> bool:
+        """Whether the shard is there, whole, and has this plan's tensors."""
+        try:
+            header = read_header(folder / self.shard_of(layer))
+        except InputError:
+            return False
+        return {name: tensor.spec for name, tensor in header.items()} == self._specs(layer)
 
     @property
     def total_bytes(self) -> int:
-        return sum(map(self.shard_bytes, self._kept))
+        return sum(spec.nbytes for layer in self._kept for spec in self._specs(layer).values())
 
     @property
     def stored_bits(self) -> float:
@@ -108,6 +118,9 @@ class Output:
             for key, value in self.model.checkpoint.config.items()
         }
         return config | {"quantization_config": quantization}
+
+    def _specs(self, layer: int | None) -> dict[str, TensorSpec]:
+        return {name: spec for name, (spec, _) in self._kept[layer].items()} | self._packed_specs[layer]
 
     @cached_property
     def _packed_specs(self) -> dict[int | None, dict[str, TensorSpec]]:

@@ -18,6 +18,7 @@ _MOST_TRUST = 0.5
 _TOKENS_FOR_HALF_TRUST = 32
 # One expert can cost twenty times the rest of its layer together, as in granite's last. It says nothing about them.
 _ORDINARY_SHARE = 0.9
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def solve(costs: Mapping[int, LayerCosts], bits: float, mix: Mix) -> dict[int, LayerWidths]:
@@ -37,8 +38,13 @@ def solve(costs: Mapping[int, LayerCosts], bits: float, mix: Mix) -> dict[int, L
 
 def even_costs(layers: tuple[int, ...], experts: int) -> dict[int, LayerCosts]:
     """For a run with no data: every weight costs the same, and each bit quarters that."""
-    gate_up, down = ([[size * 4.0**-width for width in WIDTHS]] * experts for size in _PART_SIZES.tolist())
-    return dict.fromkeys(layers, LayerCosts([0] * experts, gate_up, down))
+    costs = {}
+    for layer in layers:
+        # Multiples of the golden ratio break the ties, so that the wider layers are spread over the depth.
+        curve = (1 + 1e-3 * (layer * _GOLDEN_RATIO % 1)) * 4.0 ** -np.array(WIDTHS)
+        gate_up, down = ([row] * experts for row in np.outer(_PART_SIZES, curve).tolist())
+        costs[layer] = LayerCosts([0] * experts, gate_up, down)
+    return costs
 
 
 def _trusted(costs: LayerCosts) -> np.ndarray:

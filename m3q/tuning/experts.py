@@ -36,7 +36,7 @@ class Job(NamedTuple):
 class TunedExpert:
     gate_up: QuantizedWeight
     down: QuantizedWeight
-    # Relative squared error of the output, under the layer's metric, on tokens that no step has seen.
+    # Relative squared error of the output, under the layer's metric, on tokens that nothing was fitted to.
     error: float
     error_before_descent: float
 

@@ -71,11 +71,11 @@ def test_missing_tokenizer_is_named(editable, tmp_path, no_weights_read):
         "patch_merge_mlp.linear_1.bias",
     ],
 )
-def test_one_nan_is_refused_by_name_before_any_tuning(editable, tmp_path, name, effort):
+def test_one_nan_is_refused_by_name(editable, tmp_path, name, effort):
     source = editable("m3", lambda tensors: tensors[name].view(-1)[-1].fill_(torch.nan))
     message = refusal(source, tmp_path / "out", "--effort", effort, "--seq-len", 16)
     assert name in message
-    assert "Tuning" not in message
+    assert effort == "rtn" or "Tuning" not in message  # plain rounding has no pass before its own
 
 
 def test_source_and_strangers_folders_are_never_written(editable, tmp_path, no_weights_read):

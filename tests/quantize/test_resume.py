@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 
 from m3q.checkpoint.work import WorkFolder
+from m3q.quantize.solve import solve
 from m3q.tuning import m3q_engine
 from tests import runs
 from tests.runs import quantize
 
 SMALL = ("--samples", 4)
+STANDARD = (*SMALL, "--effort", "standard")  # which carries the source's activations too
 KILLED_AFTER_LAYER_0 = """
 import os, signal
 from m3q.checkpoint.work import Store
@@ -58,9 +60,19 @@ class FailingRenames:
         patch.setattr(Path, "replace", replace_or_fail)
 
 
+def at_standard_effort(source, output, *flags, **options):
+    return quantize(source, output, *STANDARD, *flags, **options)
+
+
+def stop_at(name, monkeypatch, *arguments, **options):
+    with monkeypatch.context() as patch:
+        FailingRenames(patch, at=name)
+        quantize(*arguments, status=1, **options)
+
+
 def test_killed_run_goes_on_to_the_same_bytes_and_never_mixes_settings(trained, tmp_path, tuned_layers):
-    source, output = trained("m3"), tmp_path / "out"
-    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_LAYER_0, *runs.arguments(source, output)])
+    source, output, quantize = trained("m3"), tmp_path / "out", at_standard_effort
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_LAYER_0, *runs.arguments(source, output, *STANDARD)])
     assert killed.returncode == -signal.SIGKILL
     assert not (output / "config.json").exists()
     other = shutil.copytree(output, tmp_path / "other")
@@ -94,11 +106,45 @@ def test_failure_at_every_durable_step_loses_nothing(trained, tmp_path, monkeypa
 
 
 def test_full_disk_at_the_last_write_needs_no_more_tuning(trained, tmp_path, monkeypatch, tuned_layers):
-    with monkeypatch.context() as patch:
-        FailingRenames(patch, at="m3q-manifest.json")
-        quantize(trained("m2"), tmp_path / "out", *SMALL, status=1)
+    stop_at("m3q-manifest.json", monkeypatch, trained("m2"), tmp_path / "out", *SMALL)
     quantize(trained("m2"), tmp_path / "out", *SMALL)
     assert tuned_layers == [0, 1]
+
+
+def test_resume_depends_neither_on_the_hub_nor_on_the_solver(trained, tmp_path, monkeypatch, tuned_layers):
+    command = trained("m2"), tmp_path / "out", *SMALL, "--seq-len", 32, "--overwrite"
+    stop_at("report-1.json", monkeypatch, *command, calibrated=False)
+    plan = (tmp_path / "out/.m3q-work/m3q-plan.json").read_text()
+    monkeypatch.setattr("m3q.quantize.job.load_calibration", lambda *_, **__: pytest.fail("fetched again"))
+    monkeypatch.setattr("m3q.quantize.job.solve", lambda costs, _, mix: solve(costs, 8, mix))
+    quantize(*command, calibrated=False)
+    assert tuned_layers == [0, 1, 1]
+    assert (tmp_path / "out/m3q-plan.json").read_text() == plan
+
+
+@pytest.mark.parametrize("lost", ["staged/model-00002-of-00003.safetensors", "layers/input-1-quantized.safetensors"])
+def test_work_folder_that_has_lost_a_file_still_ends_in_the_same_bytes(trained, tmp_path, monkeypatch, lost):
+    stop_at("report-1.json", monkeypatch, trained("m2"), tmp_path / "out", *SMALL)
+    (tmp_path / "out/.m3q-work" / lost).unlink()
+    results = [runs.contents(quantize(trained("m2"), tmp_path / name, *SMALL).folder) for name in ("out", "unbroken")]
+    assert results[0] == results[1]
+
+
+def test_overwrite_that_stops_among_the_last_renames_is_not_made_again(trained, tmp_path, monkeypatch, tuned_layers):
+    stop_at("publishing.json", monkeypatch, trained("m2"), tmp_path / "out", *SMALL)
+    stop_at("model-00002-of-00003.safetensors", monkeypatch, trained("m2"), tmp_path / "out", *SMALL, "--overwrite")
+    quantize(trained("m2"), tmp_path / "out", *SMALL, "--overwrite")
+    assert tuned_layers == [0, 1]
+    assert (tmp_path / "out/config.json").exists()
+
+
+def test_gpu_run_is_not_restarted_on_the_cpu_when_the_gpu_is_missing(trained, tmp_path, monkeypatch):
+    with WorkFolder.locked(tmp_path / "out") as work:
+        work.begin({"device": "cuda"})
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    run = quantize(trained("m2"), tmp_path / "out", "--device", "auto", "--overwrite", status=2)
+    assert "none is visible" in run.stderr
+    assert work.earlier_settings() == {"device": "cuda"}
 
 
 def test_ctrl_c_says_how_to_go_on(trained, tmp_path, monkeypatch):
@@ -118,9 +164,7 @@ def test_finished_result_is_kept_until_its_replacement_is_complete(trained, tmp_
     assert runs.contents(output) == first
     assert tuned_layers == [0, 1, 2]
 
-    with monkeypatch.context() as patch:
-        FailingRenames(patch, at="report-1.json")
-        quantize(trained("m2"), output, *SMALL, "--overwrite", status=1)
+    stop_at("report-1.json", monkeypatch, trained("m2"), output, *SMALL, "--overwrite")
     assert first.items() <= runs.contents(output).items()
 
     quantize(trained("m2"), output, *SMALL, "--overwrite")

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from benchmarks import host_memory
 from m3q.configs.measurement import Measurement
 from m3q.models.model import Model
 from tests import runs, tiny
@@ -241,3 +242,8 @@ def test_auto_round_engine_runs_on_a_gpu(trained, tmp_path):
     plain = quantize(source, tmp_path / "plain", "--effort", "rtn", "--device", "cuda").folder
     theirs = quantize(source, tmp_path / "theirs", "--engine", "auto-round", "--effort", "fast", "--device", "cuda")
     assert runs.kl_from_source(source, theirs.folder) < runs.kl_from_source(source, plain)
+
+
+def test_ten_times_the_layers_take_little_more_memory():
+    shallow, deep = (host_memory.peak_bytes(layers, "--samples", 1, "--seq-len", 64) for layers in (2, 20))
+    assert deep < 1.25 * shallow

@@ -42,6 +42,13 @@ def test_whole_bits_with_no_data_give_that_width_everywhere(bits, mix):
     assert {width for layer in widths.values() for width in layer.gate_up + layer.down} == {bits}
 
 
+@pytest.mark.parametrize("mix", Mix)
+def test_spare_bits_with_no_data_are_spread_over_the_depth(mix):
+    widths = solve(even_costs(tuple(range(3, 60)), 4), 3.2, mix)
+    for third in (range(3, 22), range(22, 41), range(41, 60)):
+        assert mean_bits({layer: widths[layer] for layer in third}) == pytest.approx(3.2, abs=0.07)
+
+
 def test_bits_go_to_the_costly_layer_and_expert():
     costs = {0: layer_costs([2] * 4, [1] * 4, [999] * 4), 1: layer_costs([4, 4, 4, 4], [2, 2, 2, 7], [999] * 4)}
     assert solve(costs, 3.5, Mix.LAYER) == {0: ((3,) * 4, (3,) * 4), 1: ((4,) * 4, (4,) * 4)}

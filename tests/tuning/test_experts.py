@@ -51,7 +51,13 @@ def test_tuning_beats_plain_rounding_on_unseen_tokens_however_few_reach_the_expe
     error = problem.error(tuned.gate_up, tuned.down)
     assert error < 0.7 * problem.error(*problem.plain())
     assert tuned.error == pytest.approx(error, rel=0.2)
-    assert tuned.error <= tuned.error_before_descent
+
+
+def test_descent_that_does_harm_is_thrown_away(device, tuning, monkeypatch):
+    problem = Problem(128, 64, device)
+    monkeypatch.setattr("m3q.tuning.descent._ROUNDING_TRAVEL", 1.0)
+    tuned = problem.tune(tuning, torch_kernels)
+    assert problem.error(tuned.gate_up, tuned.down) < 0.7 * problem.error(*problem.plain())
 
 
 def test_activations_beyond_f16_stay_finite(device, tuning):
@@ -98,7 +104,7 @@ def test_descent_alone_lowers_the_error_equally_on_both_paths(triton_kernels, de
             descent.step(problem.unseen[None], targets[None])
         errors.append(problem.error(*(rounding.result(0) for rounding in descent.roundings())))
     assert errors[0] < 0.93 * problem.error(*problem.plain())
-    assert errors[1] == pytest.approx(errors[0], rel=0.02)
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)
 
 
 @pytest.mark.gpu

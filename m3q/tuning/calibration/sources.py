@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from m3q.configs.paths import user_path
 from m3q.errors import InputError
 from m3q.tuning.calibration.corpus import corpus_samples
 from m3q.tuning.calibration.files import SUFFIXES, data_files, read_rows, suffix_of
@@ -30,7 +31,7 @@ DEFAULT_MIX = (
 
 def locate(spec: str) -> Path | Dataset:
     """A file, a folder or a dataset. What looks like a path is never looked for on the hub."""
-    path = Path(os.path.expanduser(spec))  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    path = user_path(spec)
     try:
         if spec and path.exists():
             return path
@@ -84,6 +85,9 @@ def default_samples(request: Request, counts: Counter[str], say: Callable[[str],
         return corpus_samples(request, counts)
     for dataset, reason in failed.items():
         say(f"Calibration: going on without {dataset} ({reason}).")
+    if 2 * sum(dataset.weight for dataset in failed) > sum(dataset.weight for dataset in DEFAULT_MIX):
+        say("Calibration: most of the mix is missing, so the built-in corpus is added.")
+        samples += corpus_samples(request, counts)
     return samples
 
 

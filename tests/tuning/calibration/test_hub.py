@@ -155,3 +155,6 @@ def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl
         "Calibration: going on without acme/c::dev (name one of its splits: train).",
         "Calibration: going on without gated/d (the hub answered HTTP 403).",
     ]
+
+    monkeypatch.setattr(sources, "DEFAULT_MIX", (mix[1], Dataset("gated/d", weight=2)))
+    assert set(load(samples=32).sources) == {"acme/b:validation", "built-in corpus"}

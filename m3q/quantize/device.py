@@ -1,0 +1,40 @@
+"""Choose the device, and find out now whether it can do the work."""
+
+import os
+
+import torch
+
+from m3q.errors import InputError
+from m3q.quantize.progress import Progress
+from m3q.tuning.backend import triton_failure
+
+_FIRST_WITH_BF16 = (8, 0)
+
+
+def choose_device(name: str, earlier_type: str | None, progress: Progress) -> torch.device:
+    """`earlier_type` is that of an unfinished run in the output folder."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Every expert has another number of tokens, and fixed segments lose a quarter of the memory to that.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if name == "auto":
+        if earlier_type == "cuda" and not torch.cuda.is_available():
+            raise InputError("The unfinished run here used a GPU, and none is visible now. Check the driver.")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise InputError(f"--device is {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"--device is {name}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
+            "Check the driver and that torch is a CUDA build, or use --device cpu."
+        )
+    device = torch.device("cuda", int(number or 0))
+    if torch.cuda.get_device_capability(device) < _FIRST_WITH_BF16:
+        raise InputError(f"{torch.cuda.get_device_name(device)} has no BF16. Use a newer GPU, or --device cpu.")
+    torch.cuda.set_device(device)  # Triton launches on the current one
+    if failure := triton_failure(device):
+        progress.say(f"Triton does not work here ({failure}), so tuning uses plain torch, which is much slower.")
+    return device
