@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Compiling every module of torch and transformers takes longer than installing them.
+INSTALL := $(BIN)/pip install -q --no-compile
 TORCH := torch==2.13.0
 
 .PHONY: demo test lint format
@@ -27,17 +29,17 @@ format: $(VENV)/.installed-dev
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
-		$(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
-		$(BIN)/pip install -q '$(TORCH)+cpu' --retries 1 --timeout 15 \
+		$(INSTALL) '$(TORCH)+cpu' 2>/dev/null || \
+		$(INSTALL) '$(TORCH)+cpu' --retries 1 --timeout 15 \
 			--index-url https://download.pytorch.org/whl/cpu || \
 		echo "No CPU build of torch was found, so the default build will be installed."; \
 	fi
 	touch $@
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/.torch
-	$(BIN)/pip install -q -e .
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
-	$(BIN)/pip install -q -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@ $(VENV)/.installed

@@ -10,9 +10,13 @@ from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import MiniMaxM3VLForCausalLM, MiniMaxM3VLTextConfig, PreTrainedTokenizerFast
 from triton.testing import do_bench
 
 from benchmarks.generate import generate, m3_config
@@ -31,6 +35,7 @@ from m3q.tuning.rounding import Rounding
 CUDA = torch.device("cuda")
 M3 = family_of(m3_config(1)).architecture(m3_config(1))
 WINDOWS, LENGTH, TOP_K = 8, 2048, 4
+VOCABULARY, PEER_STEPS = 1024, 12
 SCHEME = Scheme(3, 128)
 
 
@@ -63,14 +68,42 @@ def m3q_step(kernels: ModuleType, tokens: int) -> float:
     return seconds(step) / group
 
 
-def peer_step(experts: int, steps: int = 12) -> float:
-    """Seconds for each expert, between optimizer steps inside auto-round's own loop."""
+def peer_config(experts: int) -> dict[str, Any]:
+    # The top k shrinks with the experts, so that each gets the 512 tokens that it has in M3.
+    routing = {"num_local_experts": experts, "num_experts_per_tok": max(TOP_K * experts // M3.experts, 1)}
+    # The indexer changes nothing at this length, and would only slow the peer.
+    return m3_config(1, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, sparse_attention_config={}, **routing)
+
+
+def run_stock(config: dict[str, Any], windows: torch.Tensor) -> None:
+    """The library as its users call it, on transformers' model."""
+    from auto_round import AutoRound
+
+    with CUDA:
+        model = MiniMaxM3VLForCausalLM._from_config(
+            MiniMaxM3VLTextConfig(**config["text_config"]), dtype=torch.bfloat16
+        )
+    dense = {name: {"bits": 16} for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"end": 0}, "end")), eos_token="end")
+    sizes = {"iters": PEER_STEPS, "batch_size": WINDOWS, "nsamples": WINDOWS, "seqlen": LENGTH}
+    data, place = list(windows.split(1)), {"device_map": str(CUDA), "enable_torch_compile": CUDA.type == "cuda"}
+    AutoRound(model, tokenizer, scheme="W3A16", layer_config=dense, dataset=data, **sizes, **place).quantize()
+
+
+def run_as_engine(config: dict[str, Any], windows: torch.Tensor) -> None:
+    """The library as `--engine auto-round` calls it, with gate and up as one matrix."""
     with tempfile.TemporaryDirectory() as scratch:
-        # The top k shrinks with the experts, so that each gets the 512 tokens that it has in M3.
-        changes = {"num_local_experts": experts, "num_experts_per_tok": max(TOP_K * experts // M3.experts, 1)}
-        folder = generate(Path(scratch), m3_config(1, vocab_size=1024, bos_token_id=0, eos_token_id=0, **changes))
-        stream = StreamedModel(Model.open(folder), LENGTH, CUDA)
-        block, hidden = UnfusedLayer(stream.layer(0)), stream.embed(torch.randint(1024, (WINDOWS, LENGTH)))
+        stream = StreamedModel(Model.open(generate(Path(scratch), config)), LENGTH, CUDA)
+        block, hidden = UnfusedLayer(stream.layer(0)), stream.embed(windows)
+    schemes = {role: SCHEME for role in block.linears() if role.kind is Kind.EXPERT}
+    tune_block(block, schemes, hidden, hidden.clone(), PEER_STEPS, seed=0)
+
+
+PEERS = {"stock": run_stock, "engine": run_as_engine}
+
+
+def peer_step(peer: str, experts: int) -> float:
+    """Seconds for each expert, between optimizer steps inside auto-round's own loop."""
     times = []
 
     def note_time(*_: object) -> None:
@@ -78,14 +111,14 @@ def peer_step(experts: int, steps: int = 12) -> float:
         times.append(time.perf_counter())
 
     with register_optimizer_step_post_hook(note_time):
-        schemes = {role: SCHEME for role in block.linears() if role.kind is Kind.EXPERT}
-        tune_block(block, schemes, hidden, hidden.clone(), steps, seed=0)
+        PEERS[peer](peer_config(experts), torch.randint(1, VOCABULARY, (WINDOWS, LENGTH)))
     return statistics.median(b - a for a, b in pairwise(times[3:])) / experts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-experts", type=int, nargs="+", default=[96, 64, 32], help="tried until one fits")
+    parser.add_argument("--peer", choices=PEERS, default="stock")
     args = parser.parse_args()
 
     tokens = WINDOWS * LENGTH * TOP_K // M3.experts
@@ -112,7 +145,7 @@ def main() -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         try:
-            peer = peer_step(experts)
+            peer = peer_step(args.peer, experts)
         except torch.OutOfMemoryError:
             print(f"auto-round runs out of memory with {experts} experts", flush=True)
             continue

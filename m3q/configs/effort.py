@@ -38,9 +38,9 @@ class Preset:
 PRESETS = {
     Effort.RTN: Preset(samples=16, seq_len=512, measured_windows=16, tuning=None),
     Effort.FAST: Preset(
-        samples=16,
+        samples=12,
         seq_len=512,
-        measured_windows=8,
+        measured_windows=6,
         tuning=Tuning(scale_candidates=8, row_blocks=4, steps=24, batch_tokens=256, corrects_drift=False),
         auto_round_steps=50,
     ),

@@ -133,7 +133,7 @@ def tune_block(
         enable_torch_compile=device.type == "cuda",
         seed=seed,
     )
-    calls = [(((window,), {}),) for window in reference.split(1)]
+    calls: list[Any] = [(((window,), {}),) for window in reference.split(1)]
     with torch.enable_grad():
         peer.quantize_block(block, calls, list(quantized.split(1)), device=str(device), auto_offload=False)
     block.to(device)  # the library leaves it on the CPU

@@ -42,8 +42,8 @@ def round_with_feedback(
         block = slice(start, start + height)
         pull = errors[..., :start] @ row_coupling[:, :start, block].expand(batch, -1, -1) if start else 0
         wanted = values[..., block] + pull
-        groups = (tensor.unflatten(1, (-1, group_size)) for tensor in (wanted, importance))
-        scales = best_scales(*groups, half, tuning.scale_candidates, kernels)
+        groups, emphasis = wanted.unflatten(1, (-1, group_size)), importance.unflatten(1, (-1, group_size))
+        scales = best_scales(groups, emphasis, half, tuning.scale_candidates, kernels)
         # Feedback widens the spread of what is rounded, most at the narrowest widths.
         scales = storable(scales * (1 + 0.16 / half).view(-1, 1, 1))
         column_scales = scales[members, order // group_size]

@@ -81,7 +81,7 @@ def test_manifest_plan_and_measurement_record_the_run(trained, tmp_path):
         assert layer["gate_up_bits"] == run.json("m3q-plan.json")["layers"][index]["gate_up"]
         assert sum(layer["tokens"]) == 2 * 32 * 48
         assert len(layer["output_error"]) == 8 and all(0 < error < 0.3 for error in layer["output_error"])
-    assert sum(Measurement.load(run.folder / "m3q-measurement.json").layers[1].tokens) == 2 * 8 * 48
+    assert sum(Measurement.load(run.folder / "m3q-measurement.json").layers[1].tokens) == 2 * 6 * 48
     assert "left" in run.stderr and "Next: m3q convert" in run.stdout
 
 
