@@ -25,7 +25,7 @@ _SLOPE_TOKENS = 2048
 _PRIOR_TOKENS_PER_CHANNEL = 16
 
 
-class Job(NamedTuple):
+class ExpertJob(NamedTuple):
     source: Expert
     sample: Sample
     gate_up_bits: int
@@ -58,7 +58,7 @@ class ExpertTuner:
         stride = max(len(inputs) // (_PRIOR_TOKENS_PER_CHANNEL * inputs.shape[1]), 1)
         self._input_prior = damped(gram(inputs[::stride].contiguous()), 0)
 
-    def tune(self, jobs: Sequence[Job], drift: Drift | None = None) -> list[TunedExpert]:
+    def tune(self, jobs: Sequence[ExpertJob], drift: Drift | None = None) -> list[TunedExpert]:
         with fast_f32_products():
             gate_up, middles = self._round_gate_up(jobs)
             if drift:
@@ -69,7 +69,7 @@ class ExpertTuner:
             down = self._round_down(jobs, gate_up, middles)
             return self._descend(jobs, gate_up, down, middles)
 
-    def _round_gate_up(self, jobs: Sequence[Job]) -> tuple[Rounding, list[torch.Tensor]]:
+    def _round_gate_up(self, jobs: Sequence[ExpertJob]) -> tuple[Rounding, list[torch.Tensor]]:
         """Also returns the source's activations, which later steps aim at."""
         input_metrics, output_metrics, middles = [], [], []
         for source, sample, *_ in jobs:
@@ -89,7 +89,7 @@ class ExpertTuner:
         weights, bits = [job.source.gate_up for job in jobs], tuple(job.gate_up_bits for job in jobs)
         return self._round(weights, input_metrics, output_metrics, bits), middles
 
-    def _round_down(self, jobs: Sequence[Job], gate_up: Rounding, middles: Sequence[torch.Tensor]) -> Rounding:
+    def _round_down(self, jobs: Sequence[ExpertJob], gate_up: Rounding, middles: Sequence[torch.Tensor]) -> Rounding:
         weights, input_metrics, dtype = [], [], self._inputs.dtype
         for member, ((source, sample, *_), middle) in enumerate(zip(jobs, middles, strict=True)):
             root = sample.emphasis[sample.fit].sqrt().to(dtype)
@@ -118,7 +118,7 @@ class ExpertTuner:
         return round_with_feedback(weights, input_metrics, output_metrics, bits, *settings)
 
     def _descend(
-        self, jobs: Sequence[Job], gate_up: Rounding, down: Rounding, middles: Sequence[torch.Tensor]
+        self, jobs: Sequence[ExpertJob], gate_up: Rounding, down: Rounding, middles: Sequence[torch.Tensor]
     ) -> list[TunedExpert]:
         """Each expert keeps the descent's result only if its held-out tokens gain."""
         steps, samples = self._tuning.steps_on(self._inputs.device.type), [job.sample for job in jobs]
@@ -148,7 +148,7 @@ class ExpertTuner:
         return [error / whole if whole else 0.0 for error, whole in torch.stack(sizes).tolist()]
 
 
-def _source_outputs(job: Job, middle: torch.Tensor, batches: torch.Tensor) -> torch.Tensor:
+def _source_outputs(job: ExpertJob, middle: torch.Tensor, batches: torch.Tensor) -> torch.Tensor:
     """A row for each token of the sample, filled only where the batches or the judging will read it."""
     held_out = torch.arange(job.sample.fitted, len(middle), device=middle.device)
     needed = torch.cat([batches.unique(), held_out])

@@ -10,7 +10,7 @@ from m3q.configs.effort import Tuning
 from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.tuning.dense import round_dense
 from m3q.tuning.drift import Drift
-from m3q.tuning.experts import ExpertTuner, Job
+from m3q.tuning.experts import ExpertJob, ExpertTuner
 from m3q.tuning.samples import Sample
 from m3q.tuning.task import LayerReport, LayerTask, weight_error
 
@@ -78,8 +78,8 @@ def _groups(layer: Layer) -> Iterator[list[tuple[int, Expert]]]:
         yield group
 
 
-def _job(task: LayerTask, dispatch: Dispatch, number: int, source: Expert) -> Job:
+def _job(task: LayerTask, dispatch: Dispatch, number: int, source: Expert) -> ExpertJob:
     # A seed for each expert, so that its result does not depend on how experts are grouped.
     seed = hash((task.seed, task.layer.index, number)) % 2**63
     sample = Sample.draw(dispatch.assignments[number], len(dispatch.inputs), seed)
-    return Job(source, sample, *(scheme.bits for scheme in task.expert_schemes(number).values()))
+    return ExpertJob(source, sample, *(scheme.bits for scheme in task.expert_schemes(number).values()))

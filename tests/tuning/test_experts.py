@@ -9,7 +9,7 @@ from m3q.models.layer import Assignment, Expert
 from m3q.models.stream import compute_dtype
 from m3q.tuning import torch_kernels
 from m3q.tuning.descent import Descent
-from m3q.tuning.experts import ExpertTuner, Job
+from m3q.tuning.experts import ExpertJob, ExpertTuner
 from m3q.tuning.rounding import Rounding
 from m3q.tuning.samples import Sample
 
@@ -30,7 +30,7 @@ class Problem:
         tokens = torch.arange(routed, device=self.inputs.device)
         sample = Sample.draw(Assignment(tokens, tokens, torch.ones(routed, 1, device=tokens.device)), 4096, seed=0)
         tuner = ExpertTuner(self.inputs, activation, self.metric, 32, tuning, kernels)
-        return tuner.tune([Job(self.source, sample, 3, 3)])[0]
+        return tuner.tune([ExpertJob(self.source, sample, 3, 3)])[0]
 
     def output(self, gate_up, down, activation=CLAMPED):
         return activation(self.unseen.float() @ gate_up.float().T) @ down.float().T
