@@ -29,8 +29,9 @@ from m3q.models.table import family_of
 from m3q.tuning import torch_kernels, triton_kernels
 from m3q.tuning.auto_round_engine import UnfusedLayer, tune_block
 from m3q.tuning.descent import Descent
+from m3q.tuning.feedback import Rounding
+from m3q.tuning.grids import IntegerGrid
 from m3q.tuning.m3q_engine import experts_at_once
-from m3q.tuning.rounding import Rounding
 
 CUDA = torch.device("cuda")
 M3 = family_of(m3_config(1)).architecture(m3_config(1))
@@ -56,7 +57,9 @@ def m3q_step(kernels: ModuleType, tokens: int) -> float:
     starts = []
     for rows, columns in ((2 * width, hidden), (hidden, width)):
         plain = round_to_nearest(torch.randn(group, rows, columns, device=CUDA) * columns**-0.5, SCHEME)
-        starts.append(Rounding(plain.codes.float(), plain.scales.float(), (SCHEME.bits,) * group))
+        starts.append(
+            Rounding(plain.codes.float(), plain.scales.float(), IntegerGrid([SCHEME] * group, plain.codes.device))
+        )
     inputs, targets = torch.randn(2, WINDOWS * LENGTH, hidden, device=CUDA, dtype=torch.bfloat16)
     metric = torch.randn(hidden, hidden, device=CUDA, dtype=torch.bfloat16)
     descent = Descent(*starts, M3.activation, metric, 100_000, kernels)

@@ -1,5 +1,9 @@
-"""The error that users are meant to read."""
+"""The errors that users are meant to read."""
 
 
 class InputError(Exception):
     """Refused input. The message names the thing, the cause and the way out; the exit status is 2."""
+
+
+class CheckError(Exception):
+    """A result failed its own check, and was not published. The exit status is 1."""

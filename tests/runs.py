@@ -1,5 +1,6 @@
-"""Run `m3q quantize` on tiny checkpoints, and read the result back without m3q's help."""
+"""Run m3q's commands on tiny checkpoints, and read the result back without m3q's help."""
 
+import errno
 import json
 import shutil
 from dataclasses import dataclass
@@ -27,19 +28,38 @@ class Run:
         return self.json("m3q-manifest.json")
 
 
+def windows_file(folder):
+    data = folder / "windows.jsonl"
+    if not data.exists():
+        data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in tiny.windows(32, 48, 5).tolist()))
+    return data
+
+
 def arguments(source, output, *flags, calibrated=True):
     """Later flags override these."""
-    data = output.parent / "windows.jsonl"
-    if calibrated and not data.exists():
-        data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in tiny.windows(32, 48, 5).tolist()))
-    calibration = ["--calib", data] if calibrated else []
+    calibration = ["--calib", windows_file(output.parent)] if calibrated else []
     return list(map(str, ["quantize", source, "-o", output, "--bits", 3.2, "--device", "cpu", *calibration, *flags]))
 
 
+def command(*words, status=0, folder=None):
+    result = CliRunner().invoke(app, list(map(str, words)))
+    assert result.exit_code == status, result.stderr + result.stdout
+    return Run(result.exit_code, result.stdout, result.stderr, folder)
+
+
 def quantize(source, output, *flags, status=0, calibrated=True):
-    result = CliRunner().invoke(app, arguments(source, output, *flags, calibrated=calibrated))
-    assert result.exit_code == status, result.stderr
-    return Run(result.exit_code, result.stdout, result.stderr, output)
+    return command(*arguments(source, output, *flags, calibrated=calibrated), status=status, folder=output)
+
+
+def convert(source, output, target="vllm-native", *flags, status=0):
+    words = "convert", source, "-o", output, "--target", target, "--device", "cpu", *flags
+    return command(*words, status=status, folder=output)
+
+
+def verify(folder, *flags, status=0):
+    report = json.loads(command("verify", folder, "--json", *flags, status=status).stdout)
+    assert report["ok"] == (status == 0) == (not report["problems"])
+    return report
 
 
 def contents(folder):
@@ -58,18 +78,50 @@ def decoded_by_auto_round(folder):
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
         groups, rows = tensors[f"{module}.scales"].shape
-        columns = groups * settings["group_size"]
-        linear = QuantLinear(settings["extra_config"][module]["bits"], settings["group_size"], columns, rows, False)
+        entry = settings | settings["extra_config"][module]
+        columns = groups * entry["group_size"]
+        linear = QuantLinear(entry["bits"], entry["group_size"], columns, rows, False)
         for suffix in ("qweight", "qzeros", "scales"):
             getattr(linear, suffix).copy_(tensors.pop(f"{module}.{suffix}"))
+        linear.scales = linear.scales.float()  # it multiplies in the scales' type
         tensors[f"{module}.weight"] = linear(torch.eye(columns)).T
     return tensors
 
 
-def kl_from_source(source, output):
+def decoded_by_compressed_tensors(folder):
+    """Every tensor, with quantized matrices run through the library's decoder, by the scheme that the config gives."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.utils import match_name
+
+    tensors, section = tiny.read(folder), json.loads((folder / "config.json").read_text())["quantization_config"]
+    is_modelopt = section["quant_method"] == "modelopt"
+    groups = [] if is_modelopt else QuantizationConfig.model_validate(section).config_groups.values()
+    for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
+        parts = {name[len(module) + 1 :]: tensors.pop(name) for name in list(tensors) if name.startswith(f"{module}.")}
+        if not is_modelopt:
+            (scheme,) = [group for group in groups if any(match_name(module, target) for target in group.targets)]
+            name = scheme.format
+        elif "weight_scale_2" in parts:
+            scheme, name = preset_name_to_scheme("NVFP4A16", ["Linear"]), "nvfp4-pack-quantized"
+            parts |= {"weight_packed": parts["weight"], "weight_global_scale": 1 / parts["weight_scale_2"]}
+        else:
+            scheme, name = preset_name_to_scheme("MXFP8", ["Linear"]), "mxfp8-quantized"
+        if name == "pack-quantized":
+            parts["weight_scale"] = parts["weight_scale"].float()
+        tensors[f"{module}.weight"] = BaseCompressor.get_value_from_registry(name).decompress(parts, scheme)["weight"]
+    return tensors
+
+
+def logits(folder, count=32):
     """By transformers' whole-model pass, on windows that were not calibrated on."""
+    with torch.no_grad():
+        return tiny.load(folder)(input_ids=tiny.windows(count, 48, seed=6)).logits
+
+
+def kl_from_source(source, output, decode=decoded_by_auto_round):
     twin = shutil.copytree(source, output.with_name(f"{output.name}-decoded"))
-    tensors = decoded_by_auto_round(output)
+    tensors = decode(output)
     for name in [name for name in tiny.read(source) if name.endswith("put_linear.weight")]:  # granite's stacks
         parts = ("gate", "up") if "input_linear" in name else ("down",)
         block = name.rsplit(".", 2)[0]
@@ -77,7 +129,33 @@ def kl_from_source(source, output):
             [torch.cat([tensors.pop(f"{block}.experts.{n}.{part}_proj.weight") for part in parts]) for n in range(8)]
         )
     tiny.save(twin, tensors)
-    windows = tiny.windows(32, 48, seed=6)
-    with torch.no_grad():
-        expected, found = (tiny.load(folder)(input_ids=windows).logits.log_softmax(-1) for folder in (source, twin))
+    expected, found = (logits(folder).log_softmax(-1) for folder in (source, twin))
     return (expected.exp() * (expected - found)).sum(-1).mean().item()
+
+
+def edited(folder, copy, tensors=None, config=None):
+    """A copy of a checkpoint, after `tensors(all of them)` and `config(its config)`, with no manifest to betray it."""
+    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("m3q-manifest.json"))
+    if tensors:
+        tensors(found := tiny.read(copy))
+        tiny.save(copy, found)
+    if config:
+        config(found := json.loads((copy / "config.json").read_text()))
+        (copy / "config.json").write_text(json.dumps(found))
+    return copy
+
+
+class FailingRenames:
+    """Every durable step ends in a rename. This fails the nth, or the first to a given name, and all after it."""
+
+    def __init__(self, patch, at):
+        self.count, self.failed, replace = 0, False, Path.replace
+
+        def replace_or_fail(path, target):
+            self.failed |= at in (self.count, target.name)
+            self.count += 1
+            if self.failed:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return replace(path, target)
+
+        patch.setattr(Path, "replace", replace_or_fail)

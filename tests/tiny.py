@@ -89,6 +89,8 @@ def m3_config(layers=3, **changes):
         "vision_config": {
             **vision,
             "patch_size": 2,
+            "num_channels": 3,
+            "layer_norm_eps": 1e-5,
             "image_size": 8,
             "img_token_compression_config": merging,
         },

@@ -7,7 +7,7 @@ from typing import Any
 from m3q.configs.stored import MAX_JSON_BYTES, parse_json
 from m3q.configs.units import size_text
 from m3q.errors import InputError
-from m3q.formats.spec import DTYPES, TensorSpec
+from m3q.formats.spec import DTYPES, Shape, TensorSpec
 
 _LFS_POINTER = b"version https://git-lfs"
 _FETCH_AGAIN = "Download it again; finished layers are kept."
@@ -18,6 +18,11 @@ class StoredTensor:
     spec: TensorSpec
     shard: Path
     offset: int
+
+    def part(self, first_element: int, shape: Shape) -> "StoredTensor":
+        """A run of this tensor's elements, as a tensor of its own."""
+        start = self.offset + first_element * DTYPES[self.spec.dtype].itemsize
+        return StoredTensor(TensorSpec(self.spec.dtype, shape), self.shard, start)
 
 
 def read_header(shard: Path) -> dict[str, StoredTensor]:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -13,14 +14,15 @@ import torch
 from m3q.checkpoint.header import StoredTensor, read_header
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
-from m3q.formats.spec import DTYPES
+from m3q.formats.spec import DTYPES, TensorSpec
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 CPU = torch.device("cpu")
 
-_STAGING_BYTES = 64 << 20
+STAGING_BYTES = 64 << 20
+_PIECE_ELEMENTS = 1 << 20  # small enough to stay in the cache between reading and writing
 _FINGERPRINT_BYTES = 1024
 _FINGERPRINT_FILES = ("tokenizer*", "chat_template*", "generation_config.json")
 
@@ -38,6 +40,10 @@ class Checkpoint:
     @property
     def total_bytes(self) -> int:
         return sum(tensor.spec.nbytes for tensor in self.tensors.values())
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {name: tensor.spec for name, tensor in self.tensors.items()}
 
     def read(self, name: str, device: torch.device = CPU, *, index: int | None = None) -> torch.Tensor:
         """One tensor, or only its slice at `index` of the first dimension."""
@@ -69,20 +75,33 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def read_tensor(tensor: StoredTensor, device: torch.device = CPU, index: int | None = None) -> torch.Tensor:
     # Plain reads, because mapped pages count as the process's memory and fault in slowly.
-    shape, size, offset = tensor.spec.shape, tensor.spec.nbytes, tensor.offset
     if index is not None:
-        shape, size = shape[1:], size // shape[0]
-        offset += index * size
-    data = torch.empty(size, dtype=torch.uint8, device=device)
+        tensor = tensor.part(index * math.prod(tensor.spec.shape[1:]), tensor.spec.shape[1:])
+    data = torch.empty(tensor.spec.nbytes, dtype=torch.uint8, device=device)
     with tensor.shard.open("rb") as file:
-        file.seek(offset)
-        for piece in data.split(_STAGING_BYTES):
+        file.seek(tensor.offset)
+        for piece in data.split(STAGING_BYTES):
             host = torch.empty(len(piece), dtype=torch.uint8, pin_memory=True) if piece.is_cuda else piece
             if file.readinto(host.numpy().data) != len(piece):
                 raise InputError(f"{tensor.shard} was cut short while in use. Restore it and run again.")
             if piece.is_cuda:
                 piece.copy_(host, non_blocking=True)
-    return data.view(DTYPES[tensor.spec.dtype]).view(shape)
+    return data.view(DTYPES[tensor.spec.dtype]).view(tensor.spec.shape)
+
+
+def read_pieces(tensor: StoredTensor) -> Iterator[torch.Tensor]:
+    """The flattened tensor, a few megabytes at a time."""
+    count = math.prod(tensor.spec.shape)
+    for start in range(0, count, _PIECE_ELEMENTS):
+        yield read_tensor(tensor.part(start, (min(_PIECE_ELEMENTS, count - start),)))
+
+
+def are_equal(narrower: StoredTensor, other: StoredTensor) -> bool:
+    """Whether the first tensor is the second, at the first's precision."""
+    pairs = zip(read_pieces(narrower), read_pieces(other), strict=True)
+    return narrower.spec.shape == other.spec.shape and all(
+        torch.equal(first.view(torch.uint8), second.to(first.dtype).view(torch.uint8)) for first, second in pairs
+    )
 
 
 def _read_headers(folder: Path) -> dict[str, StoredTensor]:

@@ -19,7 +19,7 @@ _SOURCE_QUANTIZATION = {"hf_quant_config.json", "quantization_config.json", "qua
 @dataclass(frozen=True)
 class SideFiles:
     folder: Path
-    kept: tuple[str, ...]
+    kept: dict[str, str]  # name to its name in the output
     left_out: dict[str, str]  # name to reason
 
     @classmethod
@@ -31,7 +31,7 @@ class SideFiles:
             folder / INDEX_FILE,
             *(t.shard for t in checkpoint.tensors.values()),
         }
-        kept, left_out = [], {}
+        kept, left_out = {}, {}
         for path in sorted(set(_walk(folder)) - model_files):
             name = path.relative_to(folder).as_posix()
             if reason := _reason_to_leave(path, name, reserved):
@@ -39,17 +39,27 @@ class SideFiles:
             elif not os.access(path, os.R_OK):
                 raise InputError(f"{path} cannot be read. Restore it, or remove it from the source.")
             else:
-                kept.append(name)
-        return cls(folder, tuple(kept), left_out)
+                kept[name] = name
+        return cls(folder, kept, left_out)
 
     @property
     def total_bytes(self) -> int:
         return sum((self.folder / name).stat().st_size for name in self.kept)
 
+    def renaming(self, name: str, new_name: str) -> "SideFiles":
+        """For a file that the output has its own version of, and that is still worth having."""
+        if name not in self.kept:
+            return self
+        while new_name in self.kept:
+            new_name = f"_{new_name}"
+        reason = f"the output has its own, and keeps this one as {new_name}"
+        return SideFiles(self.folder, self.kept | {name: new_name}, self.left_out | {name: reason})
+
     def copy_to(self, destination: Path) -> None:
-        for name in self.kept:
-            if not (destination / name).exists():
-                with (self.folder / name).open("rb") as original, replacing(destination / name) as copy:
+        destination.mkdir(exist_ok=True)
+        for name, new_name in self.kept.items():
+            if not (destination / new_name).exists():
+                with (self.folder / name).open("rb") as original, replacing(destination / new_name) as copy:
                     shutil.copyfileobj(original, copy)
 
 
@@ -73,7 +83,7 @@ def _reason_to_leave(path: Path, name: str, reserved: Collection[str]) -> str | 
     if not path.is_file():
         return "a broken link or a special file"
     if name in reserved:
-        return "the output has its own"
+        return "describes the source, and not this output"
     if name in _SOURCE_QUANTIZATION:
         return "describes the source's number format"
     # Servers load every shard that they find at the top level.

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from m3q.checkpoint.reader import INDEX_FILE, Checkpoint
+from m3q.checkpoint.reader import INDEX_FILE, SINGLE_SHARD, Checkpoint
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
 from m3q.configs.paths import user_path
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
+from m3q.formats.spec import DTYPES, TensorSpec
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
@@ -44,6 +45,33 @@ class Source:
             case {"metadata": {"total_size": int(total)}}:
                 return max(total - sum(shard.stat().st_size for shard in self.folder.glob("*.safetensors")), 0)
         return 0
+
+    def is_complete(self) -> bool:
+        """False for a hub id whose shards are not all in the cache."""
+        if not self.revision:
+            return True
+        index = self.folder / INDEX_FILE
+        shard_of = read_json(index).get("weight_map") if index.exists() else {"": SINGLE_SHARD}
+        return not isinstance(shard_of, dict) or all(
+            (self.folder / str(name)).exists() for name in {*shard_of.values()}
+        )
+
+    def specs(self) -> dict[str, TensorSpec]:
+        """Every tensor's type and shape. From the hub this fetches only the shards' headers."""
+        if self.is_complete():
+            return Checkpoint.open(self.folder).specs
+        from huggingface_hub import get_safetensors_metadata
+
+        try:
+            shards = get_safetensors_metadata(self.name, revision=self.revision).files_metadata.values()
+        except Exception as error:  # the hub's, the network's and the parser's own
+            raise InputError(
+                f"The hub did not supply the headers of {self.name} ({type(error).__name__}). Check the network."
+            ) from error
+        found = {name: TensorSpec(t.dtype, tuple(t.shape)) for shard in shards for name, t in shard.tensors.items()}
+        if odd := next((name for name, spec in found.items() if spec.dtype not in DTYPES), None):
+            raise InputError(f"{odd} in {self.name} has the type {found[odd].dtype}, which m3q does not read.")
+        return found
 
     def download(self) -> None:
         """Complete the hub cache's copy, at the revision that `locate` found."""

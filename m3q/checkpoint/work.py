@@ -14,13 +14,16 @@ from filelock import FileLock, Timeout
 
 from m3q.checkpoint.header import read_header
 from m3q.checkpoint.reader import CONFIG_FILE, CPU, read_tensor
+from m3q.checkpoint.source import Source
 from m3q.checkpoint.writer import write_shard
 from m3q.configs.manifest import MANIFEST_FILE, WORK_FOLDER, Manifest
+from m3q.configs.paths import user_path
+from m3q.configs.progress import Progress
 from m3q.configs.stored import StoredFormat, sync_folder
 from m3q.errors import InputError
 
 WORK_FORMAT = StoredFormat("m3q-work", 1)
-_SETTINGS, _PUBLISHING, _LOCK = "settings.json", "publishing.json", "lock"
+_SETTINGS, _REVISIONS, _PUBLISHING, _LOCK = "settings.json", "revisions.json", "publishing.json", "lock"
 
 
 class Store:
@@ -58,6 +61,7 @@ class WorkFolder(Store):
         self.output = output
         self.staged = self.folder / "staged"  # the checkpoint being built
         self._just_published = False
+        self._revisions: dict[str, str | None] = {}
 
     @classmethod
     @contextmanager
@@ -82,7 +86,22 @@ class WorkFolder(Store):
                     if not existed and not any(output.iterdir()):
                         output.rmdir()
 
-    def finished_result(self, settings: Mapping[str, Any], overwrite: bool) -> Manifest | None:
+    def locate(self, name: str) -> Source:
+        """A hub id means the revision that the unfinished run here began with, whatever the hub has gained since."""
+        earlier = self.load_record(_REVISIONS)["sources"] if self.has(_REVISIONS) else {}
+        source = Source.locate(name, earlier.get(name))
+        self._revisions[name] = source.revision
+        return source
+
+    def admit(self, settings: Mapping[str, Any], overwrite: bool, progress: Progress) -> Manifest | None:
+        """Refuse a run that would harm what is here. Returns the run's result if that is here already."""
+        if finished := self._finished_result(settings, overwrite):
+            progress.say(f"{self.output} already holds this result. --overwrite makes it again.")
+        elif difference := self._obstacle(settings, overwrite):
+            progress.say(f"Discarding the unfinished run in {self.output}, as --overwrite allows: {difference}.")
+        return finished
+
+    def _finished_result(self, settings: Mapping[str, Any], overwrite: bool) -> Manifest | None:
         """The result in the output folder, if these settings made it. Anything else there is protected."""
         if not (self.output / MANIFEST_FILE).exists():
             if strangers := sorted({path.name for path in self.output.iterdir()} - {WORK_FOLDER, "lost+found"}):
@@ -107,7 +126,7 @@ class WorkFolder(Store):
         """Those of the unfinished run that is here, if there is one."""
         return self.load_record(_SETTINGS) if self.has(_SETTINGS) else {}
 
-    def obstacle(self, settings: Mapping[str, Any], overwrite: bool) -> str:
+    def _obstacle(self, settings: Mapping[str, Any], overwrite: bool) -> str:
         """How an unfinished run here differs from these settings. Without `overwrite`, a difference is refused."""
         difference = _difference(self.earlier_settings(), settings) if self.has(_SETTINGS) else ""
         if difference and not overwrite:
@@ -121,6 +140,7 @@ class WorkFolder(Store):
         """Adopt the work found here if it has these settings. Work for other settings is never mixed in."""
         if self.earlier_settings() != settings:
             self._clear()
+            self.save_record(_REVISIONS, {"sources": self._revisions})
             self.save_record(_SETTINGS, settings)
 
     def used_bytes(self) -> int:
@@ -159,6 +179,19 @@ class WorkFolder(Store):
         for path in self.folder.iterdir():
             if path.name != _LOCK:
                 self.discard(path.name)
+
+
+def output_folder(source: str, given: Path | None, label: str) -> Path:
+    """`given`, or one in the current folder that is named after the source."""
+    place = user_path(source).resolve()
+    folder = user_path(given) if given else Path(f"{place.name}-{label}")
+    require_outside(folder, place)
+    return folder
+
+
+def require_outside(output: Path, source: Path) -> None:
+    if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
+        raise InputError(f"{output} is the source, or inside it, and m3q never writes there. Choose another -o.")
 
 
 def _difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

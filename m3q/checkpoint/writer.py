@@ -1,24 +1,27 @@
 """Atomic writing of shards and their index."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
-from m3q.checkpoint.header import read_header
-from m3q.checkpoint.reader import INDEX_FILE
+from m3q.checkpoint.header import StoredTensor, read_header
+from m3q.checkpoint.reader import INDEX_FILE, STAGING_BYTES, read_pieces
 from m3q.configs.stored import replacing, write_json
 from m3q.formats.spec import DTYPES, TensorSpec
-
-_STAGING_BYTES = 64 << 20
 
 
 def shard_name(position: int, count: int) -> str:
     return f"model-{position + 1:05d}-of-{count:05d}.safetensors"
 
 
-def stream_shard(path: Path, specs: Mapping[str, TensorSpec], fetch: Callable[[str], torch.Tensor]) -> None:
+def stream_shard(
+    path: Path, specs: Mapping[str, TensorSpec], fetch: Callable[[str], torch.Tensor | StoredTensor]
+) -> None:
     """Write a safetensors file while holding one tensor at a time, which the safetensors library cannot."""
     # Widest types first keeps every tensor aligned.
     names = sorted(specs, key=lambda name: (-DTYPES[specs[name].dtype].itemsize, name))
@@ -33,12 +36,25 @@ def stream_shard(path: Path, specs: Mapping[str, TensorSpec], fetch: Callable[[s
 
     with replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
+        flushed = 0
         for name in names:
-            tensor = fetch(name)
-            if TensorSpec.of(tensor) != specs[name]:
-                raise ValueError(f"{name} was announced as {specs[name]} but is {TensorSpec.of(tensor)}")
-            for piece in tensor.contiguous().view(-1).view(torch.uint8).split(_STAGING_BYTES):
-                file.write(piece.cpu().numpy().data)
+            content = fetch(name)
+            found = content.spec if isinstance(content, StoredTensor) else TensorSpec.of(content)
+            if found != specs[name]:
+                raise ValueError(f"{name} was announced as {specs[name]} but is {found}")
+            for tensor in read_pieces(content) if isinstance(content, StoredTensor) else [content]:
+                for piece in tensor.contiguous().view(-1).view(torch.uint8).split(STAGING_BYTES):
+                    file.write(piece.cpu().numpy().data)
+                flushed = _start_flush(file, flushed)
+
+
+def _start_flush(file: BinaryIO, start: int) -> int:
+    """Set the disk to work on what is written so far, so that the final sync has little left to wait for."""
+    if file.tell() - start < STAGING_BYTES:
+        return start
+    with suppress(AttributeError, OSError):  # Linux only, and only a hint
+        os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
+    return file.tell()
 
 
 def write_shard(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:

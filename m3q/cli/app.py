@@ -5,10 +5,14 @@ from typing import Annotated
 import typer
 
 from m3q import __version__
+from m3q.cli.convert import convert
+from m3q.cli.inspect import inspect
 from m3q.cli.quantize import quantize
+from m3q.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(quantize)
+for command in (quantize, convert, verify, inspect):
+    app.command()(command)
 
 
 def _show_version(asked: bool) -> None:

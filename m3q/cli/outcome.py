@@ -6,23 +6,21 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import typer
 
 from m3q.cli.terminal import Terminal, printable
-from m3q.errors import InputError
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-DebugFlag = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+from m3q.errors import CheckError, InputError
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
-_GO_ON = "Finished layers are kept: run the same command to go on."
+_GO_ON = "Finished work is kept: run the same command to go on."
 
 
 class Outcome(NamedTuple):
     data: dict[str, Any]
     text: str
+    status: int = 0
 
 
 def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool) -> None:
@@ -39,11 +37,14 @@ def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool)
             print(json.dumps({"error": message}))
         raise typer.Exit(status) from error
     print(json.dumps(outcome.data) if as_json else printable(outcome.text))
+    raise typer.Exit(outcome.status)
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, InputError):
         return REFUSED, str(error)
+    if isinstance(error, CheckError):
+        return FAILED, str(error)
     if isinstance(error, PermissionError):
         return REFUSED, f"{error.filename}: {error.strerror}. Give yourself access, then run the same command."
     if isinstance(error, KeyboardInterrupt):

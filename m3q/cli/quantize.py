@@ -7,13 +7,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from m3q.cli.outcome import DebugFlag, JsonFlag, Outcome, conclude
+from m3q.cli import options
+from m3q.cli.outcome import Outcome, conclude
+from m3q.cli.summary import note_lines, size_data, size_lines
 from m3q.cli.terminal import Terminal
-from m3q.configs.effort import Effort
-from m3q.configs.manifest import MANIFEST_FILE, Manifest
+from m3q.configs.manifest import Manifest
 from m3q.configs.paths import user_path
 from m3q.configs.recipe import DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, DEMO_MODEL, Engine, Mix, Recipe
-from m3q.configs.units import duration_text, size_text
+from m3q.configs.units import duration_text
 
 
 def quantize(
@@ -37,24 +38,17 @@ def quantize(
         Option(help="Inputs that share a scale: 32, 64 or 128.", show_default=str(DEFAULT_GROUP_SIZE)),
     ] = None,
     mix: Annotated[Mix, Option(help="Choose widths for each expert, or one for each layer.")] = Mix.EXPERT,
-    calib: Annotated[
-        list[str] | None,
-        Option(metavar="FILE|DATASET", help="Calibration data; may be repeated.", show_default="a broad mix"),
-    ] = None,
-    samples: Annotated[int | None, Option(help="Calibration windows.", show_default="by effort")] = None,
-    seq_len: Annotated[int | None, Option(help="Tokens in a window.", show_default="by effort")] = None,
-    effort: Annotated[
-        Effort | None, Option(help="rtn is plain rounding.", show_default="standard on a GPU, fast on a CPU")
-    ] = None,
+    calib: options.Calib = None,
+    samples: options.Samples = None,
+    seq_len: options.SeqLen = None,
+    effort: options.EffortFlag = None,
     engine: Annotated[Engine, Option(help="Whose tuner rounds the weights.")] = Engine.M3Q,
     plan: Annotated[Path | None, Option(help="Take the widths from this plan file.")] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: options.Device = "auto",
     seed: int = 0,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace an earlier m3q result, once the new one is complete.")
-    ] = False,
-    as_json: JsonFlag = False,
-    debug: DebugFlag = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.JsonFlag = False,
+    debug: options.DebugFlag = False,
 ) -> None:
     """Quantize a checkpoint's experts to a mean width. After an interruption, the same command goes on."""
 
@@ -86,24 +80,11 @@ def quantize(
 
 def _summary(folder: Path, manifest: Manifest, seconds: float) -> Outcome:
     next_command = f"m3q convert {shlex.quote(str(folder))} --target vllm-native"
-    widths, unreached = manifest.width_shares(), manifest.unreached_experts()
     lines = [
         f"Finished {folder} in {duration_text(seconds)}.",
-        f"  Experts  {manifest.expert_bits:.3f} bits a weight, {manifest.stored_bits:.3f} as stored with scales",
-        "  Widths   " + ", ".join(f"{share:.1%} at {bits} bits" for bits, share in widths.items()),
-        f"  Size     {size_text(manifest.total_bytes)}, from {size_text(manifest.source['total_bytes'])}",
+        *size_lines(manifest),
+        *note_lines(manifest),
+        f"Next: {next_command}",
+        "(Convert it first: stock vLLM misreads this folder, and so does transformers for MiniMax models.)",
     ]
-    if unreached:
-        lines.append(f"  Note     no calibration token reached {unreached} of the experts; see {MANIFEST_FILE}")
-    if manifest.left_out:
-        lines.append(f"  Note     {len(manifest.left_out)} items of the source were left out; see {MANIFEST_FILE}")
-    data = {
-        "output": str(folder),
-        "expert_bits": manifest.expert_bits,
-        "stored_bits": manifest.stored_bits,
-        "total_bytes": manifest.total_bytes,
-        "unreached_experts": unreached,
-        "seconds": seconds,
-        "next": next_command,
-    }
-    return Outcome(data, "\n".join([*lines, f"Next: {next_command}", "(Stock vLLM misreads this folder as it is.)"]))
+    return Outcome(size_data(folder, manifest) | {"seconds": seconds, "next": next_command}, "\n".join(lines))

@@ -1,10 +1,14 @@
 """What an output checkpoint says about how it was made."""
 
+import platform
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from m3q import __version__
 from m3q.configs.stored import StoredFormat
 from m3q.errors import InputError
 
@@ -29,6 +33,12 @@ class Manifest:
     layers: dict[str, dict[str, Any]]
     left_out: dict[str, str]
     files: list[str]
+    conversion: dict[str, Any] | None = None
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the values have lost something since the source, whatever format they are in now."""
+        return self.conversion is None or bool(self.conversion.get("is_rounded"))
 
     def width_shares(self) -> dict[int, float]:
         """The share of routed-expert weights at each width."""
@@ -44,6 +54,10 @@ class Manifest:
         MANIFEST_FORMAT.write(path, asdict(self))
 
     @classmethod
+    def of(cls, folder: Path) -> "Manifest | None":
+        return cls.load(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else None
+
+    @classmethod
     def load(cls, path: Path) -> "Manifest":
         try:
             manifest = cls(**MANIFEST_FORMAT.read(path))
@@ -54,3 +68,11 @@ class Manifest:
         if any(name.is_absolute() or ".." in name.parts for name in names):
             raise InputError(f"{path} lists a file outside its folder. Do not trust this checkpoint.")
         return manifest
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"m3q": __version__, "python": platform.python_version()}
+    for package in ("torch", "triton", "transformers", "auto-round"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions

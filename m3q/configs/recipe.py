@@ -25,23 +25,37 @@ class Engine(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """None leaves a setting to the plan file, the effort or the device."""
+class TuningRecipe:
+    """What every command that rounds weights takes. None leaves a setting to the effort or the device."""
+
+    calib: tuple[str, ...] = ()
+    samples: int | None = None
+    seq_len: int | None = None
+    effort: Effort | None = None
+    device: str = "auto"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for flag, value, least in (("--samples", self.samples, 1), ("--seq-len", self.seq_len, 2)):
+            if value is not None and value < least:
+                raise InputError(f"{flag} is {value}. Give {least} or more.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed is {self.seed}. Give a whole number from 0 to {2**32 - 1}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(TuningRecipe):
+    """None leaves a setting to the plan file, or to its default."""
 
     bits: float | None = None
     dense_bits: int | None = None
     group_size: int | None = None
     mix: Mix = Mix.EXPERT
-    calib: tuple[str, ...] = ()
-    samples: int | None = None
-    seq_len: int | None = None
-    effort: Effort | None = None
     engine: Engine = Engine.M3Q
     plan: Path | None = None
-    device: str = "auto"
-    seed: int = 0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.bits is None and self.plan is None:
             raise InputError("Say how small the model should be: --bits 3.2, for example, or --plan FILE.")
         if self.bits is not None and not WIDTHS[0] <= self.bits <= WIDTHS[-1]:
@@ -52,11 +66,6 @@ class Recipe:
         ):
             if value is not None and value not in choices:
                 raise InputError(f"{flag} is {value}. Use {choices_text(choices)}.")
-        for flag, value, least in (("--samples", self.samples, 1), ("--seq-len", self.seq_len, 2)):
-            if value is not None and value < least:
-                raise InputError(f"{flag} is {value}. Give {least} or more.")
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed is {self.seed}. Give a whole number from 0 to {2**32 - 1}.")
         if self.engine is Engine.AUTO_ROUND and self.effort is Effort.RTN:
             raise InputError("--effort rtn tunes nothing, so --engine auto-round has no work. Drop one of them.")
 

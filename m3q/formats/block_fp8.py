@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from m3q.configs.scheme import Number, Scheme
 from m3q.formats.spec import Shape, TensorSpec, has_dtype
 
 
@@ -17,6 +18,9 @@ class BlockFp8:
 
     def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
         return has_dtype(parts, "weight", "F8_E4M3")
+
+    def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
+        return Scheme(8, self.block_columns, Number.BLOCK_FP8)
 
     def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         blocks = (math.ceil(shape[0] / self.block_rows), math.ceil(shape[-1] / self.block_columns))

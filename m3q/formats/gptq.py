@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from m3q.configs.scheme import WIDTHS, Scheme
+from m3q.configs.scheme import Scheme
 from m3q.formats import bitstream, integer
 from m3q.formats.integer import QuantizedWeight
 from m3q.formats.spec import Shape, TensorSpec
@@ -20,16 +20,19 @@ def layout(shape: Shape, scheme: Scheme) -> dict[str, TensorSpec]:
     }
 
 
+def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = None) -> torch.Tensor:
+    """`qzeros` for the zero point 2^(bits - 1). Version 1 of the format stores each zero point less one."""
+    zeros = torch.full((1, 32), 2 ** (scheme.bits - 1) - 1, dtype=torch.uint8, device=device)
+    return bitstream.pack(zeros, scheme.bits).repeat(shape[1] // scheme.group_size, shape[0] // 32)
+
+
 def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
-    zero_point = 2 ** (weight.bits - 1)
-    scales = weight.scales.T.contiguous()
-    unsigned = weight.codes.view(torch.uint8) + zero_point  # wraps, as two's complement needs
-    # Version 1 of the format stores each zero point less one.
-    zeros = torch.full(scales.shape, zero_point - 1, dtype=torch.uint8, device=scales.device)
+    scheme = Scheme(weight.bits, weight.codes.shape[1] // weight.scales.shape[1])
+    unsigned = weight.codes.view(torch.uint8) + 2 ** (weight.bits - 1)  # wraps, as two's complement needs
     return {
         "qweight": bitstream.pack(unsigned, weight.bits).T.contiguous(),
-        "qzeros": bitstream.pack(zeros, weight.bits),
-        "scales": scales,
+        "qzeros": symmetric_zeros(weight.codes.shape, scheme, unsigned.device),
+        "scales": weight.scales.T.contiguous(),
     }
 
 
@@ -39,20 +42,20 @@ class Gptq:
     def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
         return bool({"qweight", "qzeros", "scales"} & parts.keys())
 
-    def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-        return layout(shape, self.scheme(shape, parts))
-
     def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
-        """The scheme that the headers imply. Damaged parts give one whose layout they fail to match."""
-        words, groups = (
-            parts[suffix].shape[0] if suffix in parts and parts[suffix].shape else 1 for suffix in ("qweight", "scales")
-        )
-        bits = min(WIDTHS, key=lambda width: abs(shape[-1] * width - words * 32))
-        return Scheme(bits, max(shape[-1] // max(groups, 1), 1))
+        return integer.implied_scheme(shape, parts.get("qweight"), parts.get("scales"), input_axis=0)
+
+    def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+        group_index = {"g_idx": TensorSpec("I32", shape[1:])} if "g_idx" in parts else {}
+        return layout(shape, self.scheme(shape, parts)) | group_index
 
     def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
         scales = parts["scales"].T
         bits = parts["qzeros"].shape[1] * 32 // len(scales)
-        codes = bitstream.unpack(parts["qweight"].T, bits).unflatten(-1, (scales.shape[1], -1))
+        codes = bitstream.unpack(parts["qweight"].T, bits)
         zero_points = bitstream.unpack(parts["qzeros"], bits).T.float() + 1
-        return integer.decode((codes - zero_points.unsqueeze(-1)).flatten(-2), scales)
+        if "g_idx" in parts:  # each input names its group
+            group = parts["g_idx"].clamp(0, scales.shape[1] - 1)
+            return (codes - zero_points[:, group]) * scales[:, group]
+        centred = codes.unflatten(-1, (scales.shape[1], -1)) - zero_points.unsqueeze(-1)
+        return integer.decode(centred.flatten(-2), scales)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from m3q.configs.scheme import Scheme
+from m3q.configs.scheme import WIDTHS, Scheme
+from m3q.formats.spec import Shape, TensorSpec
 
 # auto-round's floor. It keeps a group of zeros from dividing by zero.
 SMALLEST_SCALE = 1e-5
@@ -29,6 +30,14 @@ class QuantizedWeight:
 def decode(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     groups = codes.unflatten(-1, (scales.shape[-1], -1))
     return (groups * scales.float().unsqueeze(-1)).flatten(-2)
+
+
+def implied_scheme(shape: Shape, words: TensorSpec | None, scales: TensorSpec | None, input_axis: int) -> Scheme:
+    """The scheme nearest to what packed words and scales of these shapes would hold."""
+    word_count, groups = (spec.shape[input_axis] if spec and spec.shape else 1 for spec in (words, scales))
+    bits = min(WIDTHS, key=lambda width: abs(shape[-1] * width - word_count * 32))
+    groups = groups if groups and not shape[-1] % groups else 1
+    return Scheme(bits, shape[-1] // groups)
 
 
 def storable(scales: torch.Tensor) -> torch.Tensor:

@@ -5,42 +5,88 @@ from dataclasses import dataclass
 
 import torch
 
+from m3q.configs.scheme import NVFP4, Scheme
+from m3q.formats import fp4
+from m3q.formats.fp4 import Fp4Weight, Scaling
 from m3q.formats.spec import Shape, TensorSpec, has_dtype
 
-GROUP_SIZE = 16
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+LARGEST_SCALE, SMALLEST_SCALE = 448.0, 2.0**-6  # the normal range of E4M3: Marlin reads smaller scales as zero
+SMALLEST_PEAK = 1e-20  # keeps the global scale of a matrix of zeros, and its reciprocal, finite
 
 
-def decode_e2m1(packed: torch.Tensor) -> torch.Tensor:
-    """U8 `[..., n / 2]` to F32 `[..., n]`. The even input is in the low nibble."""
-    values = torch.tensor([*_MAGNITUDES, *(-value for value in _MAGNITUDES)], device=packed.device)
-    return values[torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2).int()]
+def global_scale(values: torch.Tensor) -> torch.Tensor:
+    """The one at which the largest value takes the largest code and the largest group scale."""
+    peak = torch.linalg.vector_norm(values, torch.inf).float()
+    return peak.clamp_min(SMALLEST_PEAK) / (fp4.LARGEST * LARGEST_SCALE)
+
+
+def _plain_bytes(peaks: torch.Tensor) -> torch.Tensor:
+    return (peaks / fp4.LARGEST).clamp_(SMALLEST_SCALE, LARGEST_SCALE).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+SCALING = Scaling(
+    NVFP4,
+    global_scale,
+    _plain_bytes,
+    values=lambda scale_bytes: scale_bytes.view(torch.float8_e4m3fn).float(),
+    byte_range=(0x08, 0x7E),
+    # Eight bytes double a scale. Five up puts the peak on the code 4, where the codes lie closer together.
+    search_offsets=(0, -1, 1, 2, 3, 4, 5, 6),
+)
 
 
 @dataclass(frozen=True)
 class Nvfp4:
+    """The two dialects differ in their names, and in which of a global scale and its reciprocal they store."""
+
     name: str
     codes: str
     global_scale: str
+    input_scale: str
     divides: bool
 
     def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
         return has_dtype(parts, self.codes, "U8")
 
+    def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
+        return NVFP4
+
+    @property
+    def scalar(self) -> TensorSpec:
+        """As the dialect's own library writes one."""
+        return TensorSpec("F32", (1,) if self.divides else ())
+
     def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-        vector = TensorSpec("F32", (1,))
+        found = parts.get(self.global_scale)
         return {
             self.codes: TensorSpec("U8", (shape[0], shape[-1] // 2)),
-            "weight_scale": TensorSpec("F8_E4M3", (shape[0], shape[-1] // GROUP_SIZE)),
-            self.global_scale: vector if parts.get(self.global_scale) == vector else TensorSpec("F32", ()),
+            "weight_scale": TensorSpec("F8_E4M3", (shape[0], shape[-1] // NVFP4.group_size)),
+            self.global_scale: found if found and found.is_f32_scalar else self.scalar,
         }
 
+    def stored(self, scale: torch.Tensor) -> torch.Tensor:
+        """A global or input scale as this dialect holds it."""
+        return self.translated(scale, MODELOPT)
+
+    def translated(self, scale: torch.Tensor, dialect: "Nvfp4") -> torch.Tensor:
+        """A scale that `dialect` holds, as this one does."""
+        return (scale if dialect.divides == self.divides else 1 / scale).reshape(self.scalar.shape)
+
+    def encode(self, weight: Fp4Weight) -> dict[str, torch.Tensor]:
+        return {
+            self.codes: weight.packed,
+            "weight_scale": weight.scale_bytes.view(torch.float8_e4m3fn),
+            self.global_scale: self.stored(weight.global_scale),
+        }
+
+    def weight(self, parts: Mapping[str, torch.Tensor]) -> Fp4Weight:
+        overall = parts[self.global_scale].reshape(())
+        scale_bytes = parts["weight_scale"].view(torch.uint8)
+        return Fp4Weight(parts[self.codes], scale_bytes, 1 / overall if self.divides else overall, SCALING)
+
     def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        scales, overall = parts["weight_scale"].float(), parts[self.global_scale]
-        scales = scales / overall if self.divides else scales * overall
-        groups = decode_e2m1(parts[self.codes]).unflatten(-1, (-1, GROUP_SIZE))
-        return (groups * scales.unsqueeze(-1)).flatten(-2).bfloat16()
+        return self.weight(parts).decode(torch.bfloat16)
 
 
-COMPRESSED_TENSORS = Nvfp4("NVFP4", codes="weight_packed", global_scale="weight_global_scale", divides=True)
-MODELOPT = Nvfp4("NVFP4 (ModelOpt)", codes="weight", global_scale="weight_scale_2", divides=False)
+COMPRESSED_TENSORS = Nvfp4("NVFP4", "weight_packed", "weight_global_scale", "input_global_scale", divides=True)
+MODELOPT = Nvfp4("NVFP4 (ModelOpt)", "weight", "weight_scale_2", "input_scale", divides=False)

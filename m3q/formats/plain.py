@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from m3q.configs.scheme import PLAIN, Scheme
 from m3q.formats.spec import Shape, TensorSpec, has_dtype
 
 
@@ -12,6 +13,9 @@ class Plain:
 
     def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
         return has_dtype(parts, "weight", "BF16", "F16", "F32")
+
+    def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
+        return PLAIN
 
     def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         return {"weight": TensorSpec(parts["weight"].dtype, shape)}

@@ -7,6 +7,8 @@ from typing import Protocol
 
 import torch
 
+from m3q.configs.scheme import Scheme
+
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -40,6 +42,10 @@ class TensorSpec:
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
+    @property
+    def is_f32_scalar(self) -> bool:
+        return self.dtype == "F32" and self.shape in ((), (1,))
+
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
 
@@ -52,6 +58,9 @@ class Storage(Protocol):
 
     def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
         """Whether the parts are meant to be this format, whole or not."""
+
+    def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
+        """What the headers imply. Damaged parts give one whose layout they fail to match."""
 
     def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         """What a weight of this shape must consist of. `parts` settle the format's free choices."""

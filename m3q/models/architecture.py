@@ -61,6 +61,13 @@ def attention_shapes(layer: int, hidden: int, query_size: int, key_size: int) ->
     }
 
 
+def section(config: Mapping[str, Any], key: str, default: Mapping[str, Any]) -> Mapping[str, Any]:
+    found = config.get(key) or default
+    if not isinstance(found, Mapping):
+        raise InputError(f"config.json needs an object for {key}. Restore the model's own config.")
+    return found
+
+
 def size_field(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
     value = default if config.get(key) is None else config[key]
     if not isinstance(value, int) or not 0 < value <= _LIMITS.get(key, value):

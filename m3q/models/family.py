@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from m3q.models.architecture import Architecture
 from m3q.models.roles import Kind, Role
+from m3q.models.serving import Serving, Vision
 
 # Role (kind, part) to its spellings, the official one first. `{E}` stands for the expert's number.
 Names = Mapping[tuple[Kind, str], tuple[str, ...]]
@@ -35,18 +36,22 @@ class Family:
     layer_names: Names  # relative to a layer
     moe_block: str  # the attribute of transformers' layer that holds the router and the experts
     router: str  # the router's attribute in that block
+    serving: Serving
     text_prefixes: tuple[str, ...] = ("model.",)
     head_names: tuple[str, ...] = ("lm_head",)
-    vision_prefixes: tuple[str, ...] = ()
+    vision: Vision | None = None
+    stacks_experts: bool = False  # whether the official checkpoint has a layer's experts in two tensors
+
+    def passenger_role(self, tensor: str) -> Role | None:
+        """For a tensor that the text model does not run, and whose value passes through unchanged."""
+        if self.vision and tensor.startswith(self.vision.prefixes):
+            return Role(Kind.VISION, self.vision.official_name(tensor))
+        return Role(Kind.DRAFT, tensor) if _DRAFT.match(tensor) else None
 
     def role_of(self, module: str) -> Role | None:
         if module in self.head_names:
             return Role(Kind.HEAD)
-        if module.startswith(self.vision_prefixes):
-            return Role(Kind.VISION, module)
-        if _DRAFT.match(module):
-            return Role(Kind.DRAFT, module)
-        prefix = next((prefix for prefix in self.text_prefixes if module.startswith(prefix)), None)
+        prefix = max((prefix for prefix in self.text_prefixes if module.startswith(prefix)), key=len, default=None)
         if prefix is None:
             return None
         relative = module.removeprefix(prefix)
@@ -67,7 +72,29 @@ class Family:
             return self.text_prefixes[0] + next(name for name, top in _TOP_ROLES.items() if top == role)
         spellings = self.layer_names[role.kind, role.part]
         relative = next(name for name in spellings if ("{E}" in name) == (role.expert is not None))
-        return f"{self.text_prefixes[0]}layers.{role.layer}.{relative.format(E=role.expert)}"
+        return f"{self.layers_prefix}.{role.layer}.{relative.format(E=role.expert)}"
+
+    @property
+    def layers_prefix(self) -> str:
+        return f"{self.text_prefixes[0]}layers"
+
+    def tensor_name(self, role: Role, suffix: str = "weight") -> str:
+        is_bare = role.kind is Kind.ROUTER and role.part == "bias"
+        return self.name_of(role) if is_bare else f"{self.name_of(role)}.{suffix}"
+
+    def text_only(self) -> "Family":
+        """The same family, with the names and class that are official for a checkpoint with no vision tower."""
+        if not self.vision:
+            return self
+        prefix, head = (
+            names[0].removeprefix(self.vision.text_scope) for names in (self.text_prefixes, self.head_names)
+        )
+        return replace(
+            self,
+            serving=replace(self.serving, model_class=self.vision.text_only_class),
+            text_prefixes=(prefix, *self.text_prefixes),
+            head_names=(head, *self.head_names),
+        )
 
     @cached_property
     def _by_spelling(self) -> dict[str, tuple[Kind, str]]:

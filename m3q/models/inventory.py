@@ -1,17 +1,20 @@
 """Account for every tensor of a checkpoint: give it a role, and hold it against the config. Headers only."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from m3q.configs.scheme import Scheme
 from m3q.errors import InputError
 from m3q.formats.spec import Shape, Storage, TensorSpec
-from m3q.formats.table import ACTIVATION_SUFFIXES, WEIGHT_SUFFIXES, storages
+from m3q.formats.table import ACTIVATION_SUFFIXES, CACHE_SUFFIXES, WEIGHT_SUFFIXES, storages
+from m3q.models.architecture import Architecture
 from m3q.models.family import Family
-from m3q.models.roles import GATE, GATE_UP, PASSENGER_KINDS, UP, Kind, Role
+from m3q.models.roles import GATE, GATE_UP, UP, Kind, Role
 
 _RESTORE = "Download the checkpoint again, or restore its own config.json."
+_SUFFIXES = WEIGHT_SUFFIXES | ACTIVATION_SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -19,84 +22,143 @@ class StoredWeight:
     module: str
     shape: Shape  # once decoded
     storage: Storage
+    scheme: Scheme
     tensors: Mapping[str, str]  # suffix to full name
+    activation_scales: Mapping[str, str]  # the same, for those that the weight's value does not depend on
 
 
 @dataclass(frozen=True)
 class Inventory:
-    weights: Mapping[Role, StoredWeight]
-    passengers: tuple[str, ...]  # vision and draft tensors
-    activation_scales: tuple[str, ...]
+    weights: dict[Role, StoredWeight] = field(default_factory=dict)
+    passengers: dict[str, Role] = field(default_factory=dict)  # vision and draft tensors; the part is the official name
+    duplicates: dict[str, str] = field(default_factory=dict)  # a second copy, to the name of the one that counts
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def activation_scales(self) -> list[str]:
+        return [name for weight in self.weights.values() for name in weight.activation_scales.values()]
+
+    def holder(self, role: Role) -> Role | None:
+        """The stored weight that is this matrix, or that has it inside."""
+        parts = (role.part, GATE_UP) if role.part in (GATE, UP) else (role.part,)
+        candidates = (Role(role.kind, part, role.layer, expert) for expert in (role.expert, None) for part in parts)
+        return next((candidate for candidate in candidates if candidate in self.weights), None)
+
+    def left_out(self, activation_scales: Sequence[str], vision: Sequence[str] = ()) -> dict[str, str]:
+        """For a manifest: these tensors and the duplicates, with the reasons for dropping them."""
+        reasons = {
+            "scales for activations or caches, which the output does not round this way": activation_scales,
+            "second copies, found equal to the first": list(self.duplicates),
+            "the vision tower, as --text-only asks": vision,
+        }
+        return {f"{names[0]} and all like it, {len(names)} tensors": why for why, names in reasons.items() if names}
+
+    def require_sound(self) -> "Inventory":
+        if self.problems:
+            more = f" ({len(self.problems) - 1:,} more faults: see m3q verify.)" if self.problems[1:] else ""
+            raise InputError(self.problems[0] + more)
+        return self
 
 
 def split_name(name: str) -> tuple[str, str]:
     """Module and suffix. A bare parameter, such as the routing bias, counts as its own module's `weight`."""
     module, _, suffix = name.rpartition(".")
-    return (module, suffix) if suffix in WEIGHT_SUFFIXES | ACTIVATION_SUFFIXES else (name, "weight")
+    return (module, suffix) if suffix in _SUFFIXES else (name, "weight")
+
+
+def quantization_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    places = (config, config.get("text_config"))
+    found = (place.get("quantization_config") for place in places if isinstance(place, Mapping))
+    return next((section for section in found if isinstance(section, Mapping)), {})
 
 
 def take_inventory(family: Family, config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Inventory:
-    architecture = family.architecture(config)
-    modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in specs:
-        module, suffix = split_name(name)
-        modules[module][suffix] = name
-
-    quantization = config.get("quantization_config")
-    formats = storages(quantization if isinstance(quantization, Mapping) else {})
-    needed = architecture.shapes()
-    shapes = {Role(Kind.HEAD): needed[Role(Kind.EMBEDDING)], **needed}  # a tied head may be stored as well
+    architecture, formats, found = family.architecture(config), storages(quantization_section(config)), Inventory()
+    shapes = allowed_shapes(architecture)
     held_by: dict[Role, str] = {}
-    weights: dict[Role, StoredWeight] = {}
-    passengers: list[str] = []
-    activation_scales: list[str] = []
-    for module, tensors in modules.items():
+    for module, tensors in _by_module(_take_passengers(family, specs, found)).items():
         role = family.role_of(module)
-        if role and role.kind in PASSENGER_KINDS:
-            passengers += tensors.values()
-            continue
-        members = _members(role, architecture.experts) if role else []
+        members = members_of(role, architecture.experts) if role else []
         if role is None or not all(member in shapes for member in members):
-            raise InputError(
+            found.problems.append(
                 f"{next(iter(tensors.values()))} has no place in the {family.title} model that config.json "
                 f"describes, and leaving it out could change the results. {_RESTORE}"
             )
-        for member in members:
-            if held_by.setdefault(member, module) != module:
-                raise InputError(f"{held_by[member]} and {module} are the same weight. Remove one of them.")
-        activation_scales += [tensors.pop(suffix) for suffix in sorted(ACTIVATION_SUFFIXES & tensors.keys())]
-        shape = _stored_shape(role, shapes[members[0]], architecture.experts)
-        weights[role] = _checked(module, shape, tensors, specs, formats)
-
-    if absent := [role for role in needed if role not in held_by]:
-        more = f" and {len(absent) - 1:,} more weights" if absent[1:] else ""
-        raise InputError(f"The checkpoint lacks {family.name_of(absent[0])}{more}. {_RESTORE}")
-    return Inventory(weights, tuple(passengers), tuple(activation_scales))
+        elif (twin := found.weights.get(role)) and _are_alike(twin.tensors, tensors, specs):
+            found.duplicates.update({name: twin.tensors[suffix] for suffix, name in tensors.items()})
+        elif other := next((held_by[member] for member in members if member in held_by), None):
+            found.problems.append(f"{other} and {module} are the same weight. Remove one of them.")
+        else:
+            held_by |= dict.fromkeys(members, module)
+            shape = stored_shape(role, shapes, architecture.experts)
+            try:
+                found.weights[role] = _checked(module, shape, tensors, specs, formats)
+            except InputError as error:
+                found.problems.append(str(error))
+    optional = {Role(Kind.HEAD)} if architecture.tied_head else set()
+    absent = (role for role in shapes if role not in held_by and role not in optional)
+    found.problems.extend(f"The checkpoint lacks {family.name_of(role)}. {_RESTORE}" for role in absent)
+    return found
 
 
 def is_stack(role: Role) -> bool:
     return role.kind is Kind.EXPERT and role.expert is None
 
 
-def _members(role: Role, experts: int) -> list[Role]:
-    """The single matrices inside a weight that may be fused, stacked or both."""
+def members_of(role: Role, experts: int) -> list[Role]:
+    """The single matrices inside a weight that may be fused, stacked or both, in the order of their rows."""
     parts = (GATE, UP) if role.part == GATE_UP else (role.part,)
     numbers = range(experts) if is_stack(role) else (role.expert,)
     return [Role(role.kind, part, role.layer, number) for number in numbers for part in parts]
 
 
-def _stored_shape(role: Role, member: Shape, experts: int) -> Shape:
+def allowed_shapes(architecture: Architecture) -> dict[Role, Shape]:
+    """A tied head may be stored as well."""
+    return architecture.shapes() | {Role(Kind.HEAD): (architecture.vocab_size, architecture.hidden_size)}
+
+
+def stored_shape(role: Role, shapes: Mapping[Role, Shape], experts: int) -> Shape:
+    member = shapes[members_of(role, 1)[0]]
     shape = (2 * member[0], *member[1:]) if role.part == GATE_UP else member
     return (experts, *shape) if is_stack(role) else shape
+
+
+def _take_passengers(family: Family, specs: Mapping[str, TensorSpec], found: Inventory) -> list[str]:
+    """Returns the other names."""
+    others: list[str] = []
+    copies: dict[Role, list[str]] = defaultdict(list)
+    for name in specs:
+        role = family.passenger_role(name)
+        (copies[role] if role else others).append(name)
+    for role, names in copies.items():
+        kept, *spare = sorted(names, key=lambda name: (-specs[name].nbytes, name != role.part))
+        found.passengers[kept] = role
+        found.duplicates.update(dict.fromkeys(spare, kept))
+    return others
+
+
+def _by_module(names: list[str]) -> dict[str, dict[str, str]]:
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        module, suffix = split_name(name)
+        if suffix in CACHE_SUFFIXES and module.endswith("self_attn"):  # ModelOpt keeps these with the projection
+            module += f".{suffix[0]}_proj"
+        modules[module][suffix] = name
+    return modules
+
+
+def _are_alike(first: Mapping[str, str], second: Mapping[str, str], specs: Mapping[str, TensorSpec]) -> bool:
+    return first.keys() == second.keys() and all(specs[first[suffix]] == specs[second[suffix]] for suffix in first)
 
 
 def _checked(
     module: str,
     shape: Shape,
-    tensors: Mapping[str, str],
+    tensors: dict[str, str],
     specs: Mapping[str, TensorSpec],
     formats: tuple[Storage, ...],
 ) -> StoredWeight:
+    activation_scales = {suffix: tensors.pop(suffix) for suffix in sorted(ACTIVATION_SUFFIXES & tensors.keys())}
     parts = {suffix: specs[name] for suffix, name in tensors.items()}
     # Only matrices can be quantized; the last format is the plain one.
     candidates = formats if len(shape) == 2 else formats[-1:]
@@ -106,13 +168,13 @@ def _checked(
         known = ", ".join(storage.name for storage in candidates)
         raise InputError(f"{module} is incomplete, or in none of these formats: {known}. Found: {found}.")
     layout = storage.layout(shape, parts)
-    for suffix in sorted(layout.keys() | parts.keys()):
-        if suffix not in parts:
-            raise InputError(f"{module}.{suffix} is missing, and {storage.name} weights need it. {_RESTORE}")
+    if absent := min(layout.keys() - parts.keys(), default=None):
+        raise InputError(f"{module}.{absent} is missing, and {storage.name} weights need it. {_RESTORE}")
+    for suffix in sorted(parts):
         if suffix not in layout:
             raise InputError(f"{tensors[suffix]} does not belong beside {storage.name} weights. {_RESTORE}")
         if parts[suffix] != layout[suffix]:
             raise InputError(
                 f"{tensors[suffix]} is {parts[suffix]}, but config.json calls for {layout[suffix]}. {_RESTORE}"
             )
-    return StoredWeight(module, shape, storage, tensors)
+    return StoredWeight(module, shape, storage, storage.scheme(shape, parts), tensors, activation_scales)

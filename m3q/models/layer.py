@@ -59,6 +59,11 @@ class Dispatch:
         by_expert = flat.argsort(stable=True).split(counts)
         return [Assignment(slots // top_k, slots, weights[slots, None]) for slots in by_expert]
 
+    @cached_property
+    def peak(self) -> torch.Tensor:
+        """The largest magnitude among the inputs."""
+        return torch.linalg.vector_norm(self.inputs, torch.inf)
+
     def token_counts(self) -> list[int]:
         return [len(assignment.tokens) for assignment in self.assignments]
 
@@ -103,8 +108,8 @@ class Layer:
         if self.has_experts:
             block = module.get_submodule(model.family.moe_block)
             block.experts = self._recorder
-            router = block.get_submodule(model.family.router)
-            router.register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
+            self.router = block.get_submodule(model.family.router)
+            self.router.register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
 
         state = {}
         self.dense_linears: dict[Role, nn.Module] = {}

@@ -5,29 +5,30 @@ from typing import Any
 
 from m3q.formats.spec import Shape
 from m3q.models.activation import Activation
-from m3q.models.architecture import Architecture, attention_shapes, require_silu, size_field
+from m3q.models.architecture import Architecture, attention_shapes, number_field, require_silu, section, size_field
 from m3q.models.family import COMMON_LAYER_NAMES, Family, Names
 from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind, Role
+from m3q.models.serving import Serving
+
+ROUTING_FIELDS = {"scoring_func": "sigmoid", "use_routing_bias": True}
+
+
+def in_either_block(*names: str) -> tuple[str, ...]:
+    """transformers calls the block `mlp`, and tools built on it restore the official name for only some weights."""
+    return tuple(f"{block}.{name}" for name in names for block in ("block_sparse_moe", "mlp"))
+
 
 # M3 keeps all of these.
 MINIMAX_LAYER_NAMES: Names = {
     **COMMON_LAYER_NAMES,
     (Kind.NORM, "q"): ("self_attn.q_norm",),
     (Kind.NORM, "k"): ("self_attn.k_norm",),
-    (Kind.ROUTER, "weight"): ("block_sparse_moe.gate", "mlp.gate"),
-    (Kind.ROUTER, "bias"): (
-        "block_sparse_moe.e_score_correction_bias",
-        "mlp.e_score_correction_bias",
-        "mlp.gate.e_score_correction_bias",
-    ),
-    (Kind.EXPERT, GATE): ("block_sparse_moe.experts.{E}.w1", "mlp.experts.{E}.gate_proj"),
-    (Kind.EXPERT, UP): ("block_sparse_moe.experts.{E}.w3", "mlp.experts.{E}.up_proj"),
-    (Kind.EXPERT, DOWN): (
-        "block_sparse_moe.experts.{E}.w2",
-        "mlp.experts.{E}.down_proj",
-        "mlp.experts.down_proj",
-    ),
-    (Kind.EXPERT, GATE_UP): ("mlp.experts.gate_up_proj",),
+    (Kind.ROUTER, "weight"): in_either_block("gate"),
+    (Kind.ROUTER, "bias"): in_either_block("e_score_correction_bias", "gate.e_score_correction_bias"),
+    (Kind.EXPERT, GATE): in_either_block("experts.{E}.w1", "experts.{E}.gate_proj"),
+    (Kind.EXPERT, UP): in_either_block("experts.{E}.w3", "experts.{E}.up_proj"),
+    (Kind.EXPERT, DOWN): in_either_block("experts.{E}.w2", "experts.{E}.down_proj", "experts.down_proj"),
+    (Kind.EXPERT, GATE_UP): in_either_block("experts.gate_up_proj"),
 }
 
 
@@ -45,6 +46,17 @@ def with_partial_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "partial_rotary_factor": size_field(config, "rotary_dim") / size_field(config, "head_dim"),
         **config,
+    }
+
+
+def rope_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Under their official keys, with the values that transformers would run."""
+    given = {**with_partial_rope(config), **section(config, "rope_parameters", {})}
+    share = number_field(given, "partial_rotary_factor", 1.0)
+    return {
+        "rope_theta": number_field(given, "rope_theta", 5e6),
+        "partial_rotary_factor": share,
+        "rotary_dim": int(size_field(config, "head_dim") * share),
     }
 
 
@@ -85,4 +97,11 @@ MINIMAX_M2 = Family(
     layer_names=MINIMAX_LAYER_NAMES,
     moe_block="mlp",
     router="gate",
+    serving=Serving(
+        model_class="MiniMaxM2ForCausalLM",
+        official_config=lambda config: {**config, **rope_fields(config), **ROUTING_FIELDS},
+        needed_fields=(*ROUTING_FIELDS, "rotary_dim"),
+        block_name="mlp",
+        flags=("--reasoning-parser", "minimax_m2", "--enable-auto-tool-choice", "--tool-call-parser", "minimax_m2"),
+    ),
 )

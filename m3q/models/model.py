@@ -1,15 +1,29 @@
 """A checkpoint seen as a model: decoded weights by role, in any layout and storage format."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from m3q.checkpoint.reader import CPU, Checkpoint, read_config
+from m3q.checkpoint.reader import CPU, Checkpoint, are_equal, read_config
+from m3q.checkpoint.shards import Entry
+from m3q.checkpoint.source import Source
+from m3q.configs.scheme import PLAIN
 from m3q.errors import InputError
+from m3q.formats.spec import DTYPES, Shape, TensorSpec
 from m3q.models.architecture import Architecture
 from m3q.models.family import Family
-from m3q.models.inventory import Inventory, StoredWeight, take_inventory
+from m3q.models.inventory import (
+    Inventory,
+    StoredWeight,
+    allowed_shapes,
+    is_stack,
+    members_of,
+    stored_shape,
+    take_inventory,
+)
 from m3q.models.roles import GATE, GATE_UP, UP, Kind, Role
 from m3q.models.table import family_of
 
@@ -25,22 +39,57 @@ class Model:
     def open(cls, folder: Path) -> "Model":
         family = family_of(read_config(folder))
         checkpoint = Checkpoint.open(folder)
-        specs = {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
-        inventory = take_inventory(family, checkpoint.config, specs)
+        inventory = take_inventory(family, checkpoint.config, checkpoint.specs).require_sound()
+        for spare, kept in inventory.duplicates.items():
+            if not are_equal(checkpoint.tensors[spare], checkpoint.tensors[kept]):
+                raise InputError(f"{kept} and {spare} are the same weight, but differ. Remove the wrong one.")
         return cls(checkpoint, family, family.architecture(checkpoint.config), inventory)
 
     def weight(self, role: Role, device: torch.device = CPU) -> torch.Tensor:
-        """Decoded, and refused unless finite. Gate and up are joined on request; stacks are read in part."""
-        weights = self.inventory.weights
-        if role in weights:
-            return self._decode(weights[role], device)
-        if (stack := role._replace(expert=None)) in weights:
-            return self._decode(weights[stack], device, role.expert)
+        """Decoded, and refused unless finite. Gate and up are joined or parted on request; stacks are read in part."""
+        if holder := self.inventory.holder(role):
+            index = role.expert if holder.expert is None else None
+            matrix = self._decode(self.inventory.weights[holder], device, index)
+            return matrix if holder.part == role.part else matrix.chunk(2)[(GATE, UP).index(role.part)]
+        if is_stack(role):
+            return torch.stack([self.weight(role._replace(expert=n), device) for n in range(self.architecture.experts)])
         if role.part == GATE_UP:
             return torch.cat([self.weight(role._replace(part=part), device) for part in (GATE, UP)])
         if role.kind is Kind.HEAD:
             return self.weight(Role(Kind.EMBEDDING), device)
         raise KeyError(role)
+
+    def stored(self, role: Role) -> StoredWeight:
+        """The stored weight that is this matrix, or that has it inside."""
+        return self.inventory.weights[self.inventory.holder(role) or role]
+
+    def parts(
+        self, stored: StoredWeight, device: torch.device = CPU, index: int | None = None
+    ) -> dict[str, torch.Tensor]:
+        return {suffix: self.checkpoint.read(name, device, index=index) for suffix, name in stored.tensors.items()}
+
+    def unquantized(self, role: Role) -> Entry:
+        """For an output: the weight in the type that it is stored in, or in BF16 if it has to be decoded."""
+        stored = self.stored(members_of(role, self.architecture.experts)[0])
+        dtype = self.checkpoint.tensors[stored.tensors["weight"]].spec.dtype if stored.scheme == PLAIN else "BF16"
+        return Entry(TensorSpec(dtype, self.shape(role)), lambda: self.weight(role).to(DTYPES[dtype]))
+
+    def shape(self, role: Role) -> Shape:
+        return stored_shape(role, self._shapes, self.architecture.experts)
+
+    @cached_property
+    def _shapes(self) -> dict[Role, Shape]:
+        return allowed_shapes(self.architecture)
+
+    def describe(self, source: Source, fingerprint: str) -> dict[str, Any]:
+        """For the manifest of what is made from this model."""
+        return {
+            "name": source.name,
+            "revision": source.revision,
+            "fingerprint": fingerprint,
+            "family": self.family.title,
+            "total_bytes": self.checkpoint.total_bytes,
+        }
 
     def module_name(self, role: Role) -> str:
         """The checkpoint's own name for a weight, or the official one for a member of a stack."""
@@ -53,9 +102,8 @@ class Model:
         return require_finite(tensor, name) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
 
     def _decode(self, stored: StoredWeight, device: torch.device, index: int | None = None) -> torch.Tensor:
-        read = self.checkpoint.read
-        parts = {suffix: read(name, device, index=index) for suffix, name in stored.tensors.items()}
-        return require_finite(stored.storage.decode(parts), " or ".join(stored.tensors.values()))
+        decoded = stored.storage.decode(self.parts(stored, device, index))
+        return require_finite(decoded, " or ".join(stored.tensors.values()))
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -20,8 +20,6 @@ class Kind(StrEnum):
 
 # The matrices that --dense-bits applies to.
 DENSE_KINDS = frozenset({Kind.ATTENTION, Kind.SHARED_EXPERT, Kind.DENSE_MLP})
-# The text model does not run these, and their values pass through unchanged.
-PASSENGER_KINDS = frozenset({Kind.VISION, Kind.DRAFT})
 
 GATE, UP, DOWN = "gate", "up", "down"
 GATE_UP = "gate_up"  # one matrix, gate rows first

@@ -7,11 +7,11 @@ from torch import nn
 
 from m3q.configs.effort import Tuning
 from m3q.configs.scheme import Scheme
-from m3q.formats.integer import QuantizedWeight, round_to_nearest
 from m3q.models.layer import Layer
 from m3q.models.roles import DOWN, Role
 from m3q.tuning.curvature import damped, fast_f32_products, gram
 from m3q.tuning.feedback import round_with_feedback
+from m3q.tuning.grids import Rounded, round_to_nearest
 
 _WRITE_TO_RESIDUAL = ("o", DOWN)
 
@@ -23,19 +23,17 @@ def round_dense(
     metric: torch.Tensor,
     tuning: Tuning,
     kernels: ModuleType,
-) -> dict[Role, QuantizedWeight]:
+) -> dict[Role, Rounded]:
     weights = {role: linear.get_parameter("weight").detach() for role, linear in layer.dense_linears.items()}
     if scheme.bits == 8:  # the error is a thousandth of a 3-bit expert's, and not worth a pass
-        return {role: round_to_nearest(weight, scheme) for role, weight in weights.items()}
+        return {role: round_to_nearest(weight, scheme, kernels) for role, weight in weights.items()}
 
     moments, rounded = _input_moments(layer, hidden), {}
     for role, weight in weights.items():
         input_metric = damped(moments.pop(role), (weight.shape[1] / hidden.shape[:2].numel()) ** 0.5)
         output_metrics = [metric] if role.part in _WRITE_TO_RESIDUAL else []
         with fast_f32_products():
-            rounding = round_with_feedback(
-                [weight], [input_metric], output_metrics, (scheme.bits,), scheme.group_size, tuning, kernels
-            )
+            rounding = round_with_feedback([weight], [input_metric], output_metrics, [scheme], tuning, kernels)
         rounded[role] = rounding.result(0)
     return rounded
 

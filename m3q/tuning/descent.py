@@ -10,7 +10,8 @@ import torch
 
 from m3q.formats import integer
 from m3q.models.activation import Activation
-from m3q.tuning.rounding import FIXED_POINT_HALF, Rounding, half_ranges, nearest_codes
+from m3q.tuning.feedback import Rounding
+from m3q.tuning.rounding import FIXED_POINT_HALF
 
 # Error feedback leaves roundings that cancel each other, and the noise of small batches would undo that. So
 # positions start halfway to their codes, and all steps together cover a distance that grows with the root of
@@ -22,16 +23,15 @@ _SCALE_TRAVEL = 0.0175  # in codes, for the end of a group's range
 
 class _Matrices:
     def __init__(self, start: Rounding, dtype: torch.dtype) -> None:
-        self.bits, self.scales = start.bits, start.scales.clone()
-        self.half = half_ranges(start.bits, start.scales.device)
-        self._per_code = FIXED_POINT_HALF / self.half.view(-1, 1, 1)
-        codes = nearest_codes(start.positions, self.half.view(-1, 1, 1))
+        self.grid, self.scales = start.grid, start.scales.clone()
+        self._per_code = FIXED_POINT_HALF / self.grid.half.view(-1, 1, 1)
+        codes, reach = self.grid.nearest(start.positions), self.grid.spacing(start.positions) / 2
         self.weights = integer.decode(codes, start.scales).to(dtype)
-        positions = codes.add_((start.positions - codes).clamp_(-0.5, 0.5), alpha=_START_OFFSET)
+        positions = codes.add_((start.positions - codes).clamp_(-reach, reach), alpha=_START_OFFSET)
         self.positions = positions.mul_(self._per_code).round_().to(torch.int16)
 
     def rounding(self) -> Rounding:
-        return Rounding(self.positions / self._per_code, self.scales, self.bits)
+        return Rounding(self.positions / self._per_code, self.scales, self.grid)
 
 
 class Descent:
@@ -68,4 +68,5 @@ class Descent:
         self._steps_left -= 1
         for matrices, gradient in zip((self._gate_up, self._down), self.gradients(inputs, targets), strict=True):
             state = matrices.positions, matrices.scales, matrices.weights
-            self._kernels.sign_step(*state, gradient, matrices.half, rate * _ROUNDING_TRAVEL, rate * _SCALE_TRAVEL)
+            rates = rate * _ROUNDING_TRAVEL, rate * _SCALE_TRAVEL
+            self._kernels.sign_step(*state, gradient, matrices.grid.half, *rates, matrices.grid.is_fp4)

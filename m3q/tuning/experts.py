@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 
 from m3q.configs.effort import Tuning
-from m3q.formats.integer import QuantizedWeight
+from m3q.configs.scheme import Scheme
 from m3q.models.activation import Activation
 from m3q.models.layer import Expert
 from m3q.tuning.curvature import damped, fast_f32_products, gram, mean_diagonal, product
 from m3q.tuning.descent import Descent
 from m3q.tuning.drift import Drift
-from m3q.tuning.feedback import round_with_feedback
-from m3q.tuning.rounding import Rounding
+from m3q.tuning.feedback import Rounding, round_with_feedback
+from m3q.tuning.grids import Rounded
 from m3q.tuning.samples import Sample
 
 # Chosen on granite, on validation text. All of them lean on a prior: other text must not suffer.
@@ -28,14 +28,14 @@ _PRIOR_TOKENS_PER_CHANNEL = 16
 class ExpertJob(NamedTuple):
     source: Expert
     sample: Sample
-    gate_up_bits: int
-    down_bits: int
+    gate_up_scheme: Scheme
+    down_scheme: Scheme
 
 
 @dataclass(frozen=True)
 class TunedExpert:
-    gate_up: QuantizedWeight
-    down: QuantizedWeight
+    gate_up: Rounded
+    down: Rounded
     # Relative squared error of the output, under the layer's metric, on tokens that nothing was fitted to.
     error: float
     error_before_descent: float
@@ -47,14 +47,13 @@ class ExpertTuner:
         inputs: torch.Tensor,
         activation: Activation,
         metric: torch.Tensor,
-        group_size: int,
         tuning: Tuning,
         kernels: ModuleType,
     ) -> None:
         """`inputs` are all the layer's tokens, `[tokens, hidden]`; `metric` weighs errors in its output."""
         self._inputs, self._activation = inputs, activation
         self._metric, self._compute_metric = metric, metric.to(inputs.dtype)
-        self._group_size, self._tuning, self._kernels = group_size, tuning, kernels
+        self._tuning, self._kernels = tuning, kernels
         stride = max(len(inputs) // (_PRIOR_TOKENS_PER_CHANNEL * inputs.shape[1]), 1)
         self._input_prior = damped(gram(inputs[::stride].contiguous()), 0)
 
@@ -86,8 +85,10 @@ class ExpertTuner:
             slopes = self._activation.with_slopes(gate_up[few])[1].flatten(1) * root[few]
             onward = product(source.down, self._compute_metric @ source.down)
             output_metrics.append(damped(gram(slopes).mul_(onward.repeat(2, 2)), _GATE_UP_OUTPUT_DAMPING))
-        weights, bits = [job.source.gate_up for job in jobs], tuple(job.gate_up_bits for job in jobs)
-        return self._round(weights, input_metrics, output_metrics, bits), middles
+        weights, schemes = [job.source.gate_up for job in jobs], [job.gate_up_scheme for job in jobs]
+        return round_with_feedback(
+            weights, input_metrics, output_metrics, schemes, self._tuning, self._kernels
+        ), middles
 
     def _round_down(self, jobs: Sequence[ExpertJob], gate_up: Rounding, middles: Sequence[torch.Tensor]) -> Rounding:
         weights, input_metrics, dtype = [], [], self._inputs.dtype
@@ -105,17 +106,8 @@ class ExpertTuner:
             down = source.down.float()
             weights.append(torch.addmm(down, down, regression.T))
             input_metrics.append(metric)
-        return self._round(weights, input_metrics, [self._metric], tuple(job.down_bits for job in jobs))
-
-    def _round(
-        self,
-        weights: Sequence[torch.Tensor],
-        input_metrics: Sequence[torch.Tensor],
-        output_metrics: Sequence[torch.Tensor],
-        bits: tuple[int, ...],
-    ) -> Rounding:
-        settings = self._group_size, self._tuning, self._kernels
-        return round_with_feedback(weights, input_metrics, output_metrics, bits, *settings)
+        schemes = [job.down_scheme for job in jobs]
+        return round_with_feedback(weights, input_metrics, [self._metric], schemes, self._tuning, self._kernels)
 
     def _descend(
         self, jobs: Sequence[ExpertJob], gate_up: Rounding, down: Rounding, middles: Sequence[torch.Tensor]

@@ -7,29 +7,40 @@ a target that cancels what it can of the earlier errors (GPTQ, LDLQ). `G` does t
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import ModuleType
 
 import torch
 
 from m3q.configs.effort import Tuning
-from m3q.formats.integer import storable
-from m3q.tuning.rounding import Rounding, half_ranges
-from m3q.tuning.scales import best_scales
+from m3q.configs.scheme import Scheme
+from m3q.tuning.grids import Grid, Rounded, grid_for
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A batch of matrices on their way to codes."""
+
+    positions: torch.Tensor  # F32 [batch, out, in], in units of the scale: each rounds to its code
+    scales: torch.Tensor  # F32 [batch, out, groups], at values that the format holds
+    grid: Grid
+
+    def result(self, member: int) -> Rounded:
+        return self.grid.result(member, self.positions[member], self.scales[member])
 
 
 def round_with_feedback(
     weights: Sequence[torch.Tensor],
     input_metrics: Sequence[torch.Tensor],
     output_metrics: Sequence[torch.Tensor],
-    bits: tuple[int, ...],
-    group_size: int,
+    schemes: Sequence[Scheme],
     tuning: Tuning,
     kernels: ModuleType,
 ) -> Rounding:
     """`weights` are `[out, in]`, all of one shape. `output_metrics` has one for each, one for all, or none."""
     values = torch.stack([weight.T for weight in weights]).float()  # [batch, in, out]: a column is contiguous
     batch, _, rows = values.shape
-    half, members = half_ranges(bits, values.device), torch.arange(batch, device=values.device)[:, None]
+    grid, members = grid_for(schemes, weights), torch.arange(batch, device=values.device)[:, None]
     importance = torch.stack([metric.diagonal() for metric in input_metrics])
     # The columns that matter most go first, while there are most others left to make up for them.
     order = importance.argsort(dim=1, descending=True, stable=True)
@@ -42,17 +53,15 @@ def round_with_feedback(
         block = slice(start, start + height)
         pull = errors[..., :start] @ row_coupling[:, :start, block].expand(batch, -1, -1) if start else 0
         wanted = values[..., block] + pull
-        groups, emphasis = wanted.unflatten(1, (-1, group_size)), importance.unflatten(1, (-1, group_size))
-        scales = best_scales(groups, emphasis, half, tuning.scale_candidates, kernels)
-        # Feedback widens the spread of what is rounded, most at the narrowest widths.
-        scales = storable(scales * (1 + 0.16 / half).view(-1, 1, 1))
-        column_scales = scales[members, order // group_size]
-        targets, misses = _round_columns(wanted[members, order], column_scales, column_coupling, half, kernels)
+        groups, emphasis = wanted.unflatten(1, (-1, grid.group_size)), importance.unflatten(1, (-1, grid.group_size))
+        scales = grid.scales(groups, emphasis, tuning.scale_candidates, kernels)
+        column_scales = scales[members, order // grid.group_size]
+        targets, misses = _round_columns(wanted[members, order], column_scales, column_coupling, grid, kernels)
         positions[..., block][members, order] = targets / column_scales
         errors[..., block][members, order] = misses
         errors[..., block] -= pull  # measured from the weights, not from what was wanted
         all_scales.append(scales)
-    return Rounding(positions.mT.contiguous(), torch.cat(all_scales, dim=2).mT.contiguous(), bits)
+    return Rounding(positions.mT.contiguous(), torch.cat(all_scales, dim=2).mT.contiguous(), grid)
 
 
 def _coupling(metric: torch.Tensor, block: int) -> torch.Tensor:
@@ -71,7 +80,7 @@ def _round_columns(
     values: torch.Tensor,
     scales: torch.Tensor,
     coupling: torch.Tensor,
-    half: torch.Tensor,
+    grid: Grid,
     kernels: ModuleType,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The target at which each value was rounded, and its error. Most of the feedback is matrix products."""
@@ -80,7 +89,6 @@ def _round_columns(
         tile = slice(start, start + kernels.SWEEP_COLUMNS)
         if start:
             targets[:, tile] += coupling[:, :start, tile].mT @ errors[:, :start]
-        kernels.sweep(
-            targets[:, tile], values[:, tile], scales[:, tile], coupling[:, tile, tile], half, errors[:, tile]
-        )
+        columns = targets[:, tile], values[:, tile], scales[:, tile]
+        kernels.sweep(*columns, coupling[:, tile, tile], grid.half, errors[:, tile], grid.is_fp4)
     return targets, errors

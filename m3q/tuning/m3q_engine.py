@@ -32,7 +32,7 @@ def tune_layer(
     if metric is None:
         metric = torch.eye(hidden.shape[-1], device=layer.device)
     before_experts = None if reference is None else _advance_source(layer, reference)
-    if scheme := task.plan.dense_scheme:
+    if scheme := task.dense_scheme:
         for role, weight in round_dense(layer, hidden, scheme, metric, tuning, kernels).items():
             layer.dense_linears[role].get_parameter("weight").copy_(weight.decode())
             task.emit(role, weight)
@@ -42,14 +42,14 @@ def tune_layer(
 
     drift = None if before_experts is None else Drift(before_experts.sub_(hidden).flatten(0, 1), metric)
     report = LayerReport(tokens=dispatch.token_counts())
-    tuner = ExpertTuner(dispatch.inputs, layer.architecture.activation, metric, task.plan.group_size, tuning, kernels)
+    tuner = ExpertTuner(dispatch.inputs, layer.architecture.activation, metric, tuning, kernels)
     for group in _groups(layer):
         jobs = [_job(task, dispatch, number, source) for number, source in group]
         for (number, source), tuned in zip(group, tuner.tune(jobs, drift), strict=True):
             for role, weight in zip(task.expert_schemes(number), (tuned.gate_up, tuned.down), strict=True):
                 task.emit(role, weight)
             rounded = Expert(tuned.gate_up.decode(layer.dtype), tuned.down.decode(layer.dtype))
-            layer.add_expert(hidden, dispatch, number, rounded)
+            task.apply_expert(hidden, dispatch, number, rounded)
             report.weight_error.append(weight_error(source, rounded))
             report.output_error.append(tuned.error)
             report.output_error_before_descent.append(tuned.error_before_descent)
@@ -82,4 +82,4 @@ def _job(task: LayerTask, dispatch: Dispatch, number: int, source: Expert) -> Ex
     # A seed for each expert, so that its result does not depend on how experts are grouped.
     seed = hash((task.seed, task.layer.index, number)) % 2**63
     sample = Sample.draw(dispatch.assignments[number], len(dispatch.inputs), seed)
-    return ExpertJob(source, sample, *(scheme.bits for scheme in task.expert_schemes(number).values()))
+    return ExpertJob(source, sample, *task.expert_schemes(number).values())

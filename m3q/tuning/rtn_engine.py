@@ -1,18 +1,28 @@
 """`--effort rtn`: round every weight to its nearest code, with no data."""
 
-from m3q.formats.integer import round_to_nearest
+from types import ModuleType
+
+import torch
+
+from m3q.models.layer import Expert
+from m3q.tuning.grids import round_to_nearest
 from m3q.tuning.task import LayerReport, LayerTask, weight_error
 
 
-def round_layer(task: LayerTask) -> LayerReport:
+def round_layer(task: LayerTask, hidden: torch.Tensor | None, kernels: ModuleType) -> LayerReport:
+    """`hidden` plays no part in the rounding. It advances through the rounded layer, for the task to watch."""
     layer, report = task.layer, LayerReport()
-    if scheme := task.plan.dense_scheme:
+    if scheme := task.dense_scheme:
         for role, linear in layer.dense_linears.items():
-            task.emit(role, round_to_nearest(linear.get_parameter("weight"), scheme))
-    for number, expert in layer.experts():
+            task.emit(role, round_to_nearest(linear.get_parameter("weight"), scheme, kernels))
+    dispatch = None if hidden is None else layer.run_without_experts(hidden)
+    for number, source in layer.experts():
         decoded = []
-        for (role, scheme), weight in zip(task.expert_schemes(number).items(), expert, strict=True):
-            task.emit(role, rounded := round_to_nearest(weight, scheme))
-            decoded.append(rounded.decode())
-        report.weight_error.append(weight_error(expert, tuple(decoded)))
+        for (role, scheme), weight in zip(task.expert_schemes(number).items(), source, strict=True):
+            task.emit(role, rounded := round_to_nearest(weight, scheme, kernels))
+            decoded.append(rounded.decode(layer.dtype))
+        report.weight_error.append(weight_error(source, tuple(decoded)))
+        if hidden is not None and dispatch:
+            task.apply_expert(hidden, dispatch, number, Expert(*decoded))
+    report.tokens = dispatch.token_counts() if dispatch else []
     return report

@@ -5,28 +5,31 @@ from dataclasses import dataclass, field
 
 import torch
 
-from m3q.configs.plan import Plan
 from m3q.configs.scheme import Scheme
-from m3q.formats.integer import QuantizedWeight
-from m3q.models.layer import Layer
+from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.models.roles import DOWN, GATE_UP, Kind, Role
+from m3q.tuning.grids import Rounded
 
 
 @dataclass(frozen=True)
 class LayerTask:
     layer: Layer
-    plan: Plan
+    expert_scheme: Callable[[Role], Scheme]
+    dense_scheme: Scheme | None
     # Takes each matrix as soon as it is done: unpacked, a layer's codes are too large to keep.
-    emit: Callable[[Role, QuantizedWeight], None]
+    emit: Callable[[Role, Rounded], None]
     seed: int
+    watch: Callable[[Dispatch, int, Expert], None] | None = None  # is shown each rounded expert and its layer's tokens
 
     def expert_schemes(self, number: int) -> dict[Role, Scheme]:
         """Gate+up, then down."""
-        widths = self.plan.layers[self.layer.index]
-        return {
-            Role(Kind.EXPERT, part, self.layer.index, number): Scheme(bits[number], self.plan.group_size)
-            for part, bits in ((GATE_UP, widths.gate_up), (DOWN, widths.down))
-        }
+        roles = (Role(Kind.EXPERT, part, self.layer.index, number) for part in (GATE_UP, DOWN))
+        return {role: self.expert_scheme(role) for role in roles}
+
+    def apply_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, rounded: Expert) -> None:
+        if self.watch:
+            self.watch(dispatch, number, rounded)
+        self.layer.add_expert(hidden, dispatch, number, rounded)
 
 
 @dataclass

@@ -1,15 +1,18 @@
 """The tuner's inner loops in plain torch. `triton_kernels` has the same functions for GPUs.
 
-`half` is F32 `[batch]`: 2^(bits - 1) for each matrix.
+`half` is F32 `[batch]`: 2^(bits - 1) for each matrix. `is_fp4` puts E2M1 codes in place of integers.
 """
 
 import torch
 
+from m3q.formats import fp4
 from m3q.formats.integer import signed_peak, storable
 from m3q.models.activation import Activation
 from m3q.tuning.rounding import FIXED_POINT_HALF
 
 SWEEP_COLUMNS = 32
+
+round_to_fp4 = fp4.round_to_nearest
 
 
 def search_scales(
@@ -39,6 +42,7 @@ def sweep(
     coupling: torch.Tensor,
     half: torch.Tensor,
     errors: torch.Tensor,
+    is_fp4: bool = False,
 ) -> None:
     """Round columns in turn, each error moving the targets of those that follow. Fills `errors`.
 
@@ -47,7 +51,8 @@ def sweep(
     low, high = -half[:, None], half[:, None] - 1
     columns = zip(*(tensor.unbind(1) for tensor in (targets, values, scales, coupling, errors)), strict=True)
     for later, (target, value, scale, pull, error) in enumerate(columns, 1):
-        torch.addcmul(value, (target / scale).round_().clamp_(low, high), scale, value=-1, out=error)
+        codes = fp4.nearest(target / scale) if is_fp4 else (target / scale).round_().clamp_(low, high)
+        torch.addcmul(value, codes, scale, value=-1, out=error)
         targets[:, later:].addcmul_(pull[:, later:, None], error.unsqueeze(1))
 
 
@@ -67,16 +72,22 @@ def sign_step(
     half: torch.Tensor,
     rounding_rate: float,
     scale_rate: float,
+    is_fp4: bool = False,
 ) -> None:
     """Move positions and scales against the signs of their gradients, then decode into `weights`. In place.
 
     Rounding passes the gradient straight through. `scales` is `[batch, out, groups]`; the rest `[batch, out, in]`,
-    with `positions` in fixed point.
+    with `positions` in fixed point. FP4's scales are too coarse to descend, and stay.
     """
     grouped = (tensor.unflatten(-1, (scales.shape[-1], -1)) for tensor in (positions, weights, gradients))
     # One matrix at a time stays in the cache.
     for stored, weight, gradient, scale, limit in zip(*grouped, scales.unsqueeze(-1), half.tolist(), strict=True):
         per_code, ticks = FIXED_POINT_HALF / limit, stored.float()
+        if is_fp4:
+            step = fp4.spacing(ticks / per_code).mul_(rounding_rate * per_code).round_()
+            stored.copy_(ticks.addcmul_(gradient.sign(), step, value=-1))
+            torch.mul(fp4.nearest(ticks.div_(per_code)), scale, out=weight)
+            continue
         by_scale = (ticks / per_code).round_().clamp_(-limit, limit - 1).mul_(gradient).sum(-1, keepdim=True)
         stored.copy_(ticks.addcmul_(gradient.sign(), scale.sign(), value=-round(rounding_rate * per_code)))
         scale.sub_(scale.abs() * by_scale.sign() * (scale_rate / limit))

@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from m3q.formats import integer
+from m3q.formats import fp4, integer, nvfp4
+from m3q.formats.fp4 import Fp4Weight, Scaling
 from m3q.models.activation import Activation
 from m3q.tuning.rounding import FIXED_POINT_HALF
 
@@ -16,6 +17,10 @@ SWEEP_COLUMNS = 128
 _SMALLEST_SCALE = tl.constexpr(integer.SMALLEST_SCALE)
 _LARGEST_SCALE = tl.constexpr(integer.LARGEST_SCALE)
 _FIXED_POINT_HALF = tl.constexpr(float(FIXED_POINT_HALF))
+_LARGEST_FP4 = tl.constexpr(fp4.LARGEST)
+_SMALLEST_E4M3 = tl.constexpr(nvfp4.SMALLEST_SCALE)
+_LARGEST_E4M3 = tl.constexpr(nvfp4.LARGEST_SCALE)
+_SMALLEST_PEAK = tl.constexpr(nvfp4.SMALLEST_PEAK)
 # Adding 1.5 * 2^23 pushes the fraction out of an F32, which rounds half to even, as torch does.
 _ROUNDING_SHIFT = tl.constexpr(12582912.0)
 
@@ -28,6 +33,22 @@ def _round(values):
 @triton.jit
 def _nearest_codes(positions, half):
     return _round(tl.minimum(tl.maximum(positions, -half), half - 1))
+
+
+@triton.jit
+def _power_below(positive):
+    return (positive.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _fp4_spacing(positions):
+    return _power_below(tl.minimum(tl.maximum(tl.abs(positions), 1.0), 4.0)) * 0.5
+
+
+@triton.jit
+def _nearest_fp4(positions):
+    shift = _fp4_spacing(positions) * _ROUNDING_SHIFT
+    return (tl.minimum(tl.maximum(positions, -_LARGEST_FP4), _LARGEST_FP4) + shift) - shift
 
 
 @triton.jit
@@ -84,7 +105,7 @@ def search_scales(
 def _sweep_kernel(
     targets_ptr, values_ptr, scales_ptr, coupling_ptr, half_ptr, errors_ptr,
     member_stride, coupling_member_stride, coupling_stride, rows,
-    COLUMNS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, FP4: tl.constexpr,
 ):  # fmt: skip
     member = tl.program_id(1).to(tl.int64)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -103,7 +124,8 @@ def _sweep_kernel(
         pull = tl.load(coupling_ptr + current * coupling_stride + column, mask=column < COLUMNS, other=0.0)
         target = tl.sum(tl.where(column[:, None] == current, targets, 0.0), 0)
         # Exact division, so that the caller, dividing the same target, finds the same code.
-        error = value - _nearest_codes(tl.div_rn(target, scale), half) * scale
+        position = tl.div_rn(target, scale)
+        error = value - (_nearest_fp4(position) if FP4 else _nearest_codes(position, half)) * scale
         tl.store(errors_ptr + here, error, mask=row < rows)
         targets += pull[:, None] * error[None, :]
     tl.store(targets_ptr + tile, targets, mask=inside)
@@ -116,6 +138,7 @@ def sweep(
     coupling: torch.Tensor,
     half: torch.Tensor,
     errors: torch.Tensor,
+    is_fp4: bool = False,
 ) -> None:
     batch, columns, rows = targets.shape
     if any(tensor.stride() != (targets.stride(0), rows, 1) for tensor in (targets, values, scales, errors)):
@@ -124,7 +147,7 @@ def sweep(
     _sweep_kernel[triton.cdiv(rows, 4), batch](
         targets, values, scales, coupling, half, errors,
         targets.stride(0), coupling.stride(0), coupling.stride(1), rows,
-        COLUMNS=columns, PADDED=triton.next_power_of_2(columns), ROWS=4, num_warps=1,
+        COLUMNS=columns, PADDED=triton.next_power_of_2(columns), ROWS=4, FP4=is_fp4, num_warps=1,
     )  # fmt: skip
 
 
@@ -171,7 +194,7 @@ def activation_gradient(gate_up: torch.Tensor, by_middle: torch.Tensor, activati
 @triton.jit
 def _sign_step_kernel(
     positions_ptr, scales_ptr, weights_ptr, gradients_ptr, half_ptr, rounding_rate, scale_rate, groups,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, FP4: tl.constexpr,
 ):  # fmt: skip
     member = tl.program_id(1).to(tl.int64)
     local = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
@@ -184,12 +207,17 @@ def _sign_step_kernel(
     gradients = tl.load(gradients_ptr + element, mask=inside).to(tl.float32)
 
     tick = half * (1 / _FIXED_POINT_HALF)  # in codes
-    by_scale = tl.sum(_nearest_codes(ticks * tick, half) * gradients, 1, keep_dims=True)
-    ticks -= _sign(gradients) * (_sign(scales) * _round(rounding_rate / tick))
-    scales -= tl.abs(scales) * _sign(by_scale) * (scale_rate / half)
+    if FP4:
+        ticks -= _sign(gradients) * _round(_fp4_spacing(ticks * tick) * (rounding_rate / tick))
+        weights = _nearest_fp4(ticks * tick) * scales
+    else:
+        by_scale = tl.sum(_nearest_codes(ticks * tick, half) * gradients, 1, keep_dims=True)
+        ticks -= _sign(gradients) * (_sign(scales) * _round(rounding_rate / tick))
+        scales -= tl.abs(scales) * _sign(by_scale) * (scale_rate / half)
+        tl.store(scales_ptr + group, scales, mask=inside)
+        weights = _nearest_codes(ticks * tick, half) * _storable(scales)
     tl.store(positions_ptr + element, ticks.to(tl.int16), mask=inside)
-    tl.store(scales_ptr + group, scales, mask=inside)
-    tl.store(weights_ptr + element, _nearest_codes(ticks * tick, half) * _storable(scales), mask=inside)
+    tl.store(weights_ptr + element, weights, mask=inside)
 
 
 def sign_step(
@@ -200,6 +228,7 @@ def sign_step(
     half: torch.Tensor,
     rounding_rate: float,
     scale_rate: float,
+    is_fp4: bool = False,
 ) -> None:
     if not all(tensor.is_contiguous() for tensor in (positions, scales, weights, gradients)):
         raise ValueError("sign_step takes contiguous tensors")
@@ -207,5 +236,39 @@ def sign_step(
     at_once = 2048 // group_size
     _sign_step_kernel[triton.cdiv(groups, at_once), len(positions)](
         positions, scales, weights, gradients, half, rounding_rate, scale_rate, groups,
-        GROUP=group_size, GROUPS=at_once,
+        GROUP=group_size, GROUPS=at_once, FP4=is_fp4,
     )  # fmt: skip
+
+
+@triton.jit
+def _nvfp4_kernel(weights_ptr, peak_ptr, packed_ptr, scale_bytes_ptr, global_ptr, groups, GROUPS: tl.constexpr):
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    inside = group < groups
+    values = tl.load(weights_ptr + group * 16 + tl.arange(0, 16)[None, :], mask=inside, other=0.0).to(tl.float32)
+    overall = tl.div_rn(tl.maximum(tl.load(peak_ptr).to(tl.float32), _SMALLEST_PEAK), _LARGEST_FP4 * _LARGEST_E4M3)
+    tl.store(global_ptr, overall, mask=tl.program_id(0) == 0)
+
+    # E4M3 by arithmetic, since cards before SM89 have no such type: eight steps an octave.
+    wanted = tl.div_rn(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), overall), _LARGEST_FP4)
+    wanted = tl.minimum(tl.maximum(wanted, _SMALLEST_E4M3), _LARGEST_E4M3)
+    octave = _power_below(wanted)
+    steps = _round(tl.div_rn(wanted, octave) * 8)
+    scale_bytes = (octave.to(tl.int32, bitcast=True) >> 20) - 8 * 121 + steps.to(tl.int32)
+    tl.store(scale_bytes_ptr + group, scale_bytes.to(tl.uint8), mask=inside)
+
+    size = _nearest_fp4(tl.div_rn(tl.abs(values), steps * octave * 0.125 * overall))
+    index = tl.minimum(tl.minimum(2 * size, size + 2), size * 0.5 + 4).to(tl.int32)
+    even, odd = tl.split(tl.reshape(index | ((values.to(tl.int32, bitcast=True) >> 28) & 8), [GROUPS, 8, 2]))
+    tl.store(packed_ptr + group * 8 + tl.arange(0, 8)[None, :], (even | (odd << 4)).to(tl.uint8), mask=inside)
+
+
+def round_to_fp4(weight: torch.Tensor, scaling: Scaling) -> Fp4Weight:
+    if scaling is not nvfp4.SCALING:
+        return fp4.round_to_nearest(weight, scaling)
+    rows, columns = weight.shape
+    packed, scale_bytes = (weight.new_empty(rows, columns // size, dtype=torch.uint8) for size in (2, 16))
+    peak, overall = torch.linalg.vector_norm(weight, torch.inf), weight.new_empty((), dtype=torch.float32)
+    _nvfp4_kernel[(triton.cdiv(scale_bytes.numel(), 256),)](
+        weight.contiguous(), peak, packed, scale_bytes, overall, scale_bytes.numel(), GROUPS=256
+    )
+    return Fp4Weight(packed, scale_bytes, overall, scaling)

@@ -1,33 +1,16 @@
-import json
 from collections import Counter
 
 import pytest
 import torch
 
 from m3q.errors import InputError
-from m3q.formats.spec import TensorSpec
-from m3q.models.inventory import split_name, take_inventory
+from m3q.models.inventory import take_inventory
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
 from m3q.models.table import family_of
+from tests.real import real_config, real_specs
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2"
-
-
-def real_tensors(shared, name):
-    inventory = json.loads((shared / "minimax/tensors" / f"{name}.json").read_text())
-    tensors = {
-        pattern["name"].format(L=layer, E=expert): pattern
-        for pattern in inventory["patterns"]
-        for layer in pattern["layers"] or [None]
-        for expert in range(pattern["experts"] or 1)
-    }
-    assert len(tensors) == inventory["total_tensors"]
-    return tensors
-
-
-def real_config(shared, name):
-    return json.loads((shared / "minimax/configs" / f"{name}.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -42,8 +25,8 @@ def real_config(shared, name):
 def test_real_checkpoints_are_accounted_for_with_nothing_left(shared, name, expert_matrices, expert_format, vision):
     config = real_config(shared, name)
     family = family_of(config)
-    specs = {key: TensorSpec(t["dtype"], tuple(t["shape"])) for key, t in real_tensors(shared, name).items()}
-    inventory = take_inventory(family, config, specs)
+    specs = real_specs(shared, name)
+    inventory = take_inventory(family, config, specs).require_sound()
 
     in_weights = [name for weight in inventory.weights.values() for name in weight.tensors.values()]
     assert sorted([*in_weights, *inventory.passengers, *inventory.activation_scales]) == sorted(specs)
@@ -51,15 +34,6 @@ def test_real_checkpoints_are_accounted_for_with_nothing_left(shared, name, expe
     assert formats == {expert_format: expert_matrices}
     assert len(inventory.passengers) == vision
     assert all(family.name_of(role) == weight.module for role, weight in inventory.weights.items())
-
-
-def test_every_name_of_the_published_quant_gets_a_role(shared):
-    family = family_of(real_config(shared, "MiniMax-M3"))
-    names = real_tensors(shared, "published-3.2bit")
-    roles = {name: family.role_of(split_name(name)[0]) for name in names}
-    assert None not in roles.values()
-    packed = Counter(role.kind for name, role in roles.items() if name.endswith(".qweight"))
-    assert packed == {Kind.EXPERT: 21888, Kind.ATTENTION: 240, Kind.SHARED_EXPERT: 114, Kind.DENSE_MLP: 6}
 
 
 def test_gate_names_both_the_router_and_a_projection():

@@ -1,11 +1,9 @@
 """Kills, full disks and second runs: nothing finished is lost, and nothing unfinished looks finished."""
 
-import errno
 import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +11,7 @@ from m3q.checkpoint.work import WorkFolder
 from m3q.quantize.solve import solve
 from m3q.tuning import m3q_engine
 from tests import runs
-from tests.runs import quantize
+from tests.runs import FailingRenames, quantize
 
 SMALL = ("--samples", 4)
 STANDARD = (*SMALL, "--effort", "standard")  # which carries the source's activations too
@@ -42,22 +40,6 @@ def tuned_layers(monkeypatch):
 
     monkeypatch.setattr(m3q_engine, "tune_layer", spy)
     return indices
-
-
-class FailingRenames:
-    """Every durable step ends in a rename. This fails the nth, or the first to a given name, and all after it."""
-
-    def __init__(self, patch, at):
-        self.count, self.failed, replace = 0, False, Path.replace
-
-        def replace_or_fail(path, target):
-            self.failed |= at in (self.count, target.name)
-            self.count += 1
-            if self.failed:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return replace(path, target)
-
-        patch.setattr(Path, "replace", replace_or_fail)
 
 
 def at_standard_effort(source, output, *flags, **options):
@@ -115,7 +97,7 @@ def test_resume_depends_neither_on_the_hub_nor_on_the_solver(trained, tmp_path, 
     command = trained("m2"), tmp_path / "out", *SMALL, "--seq-len", 32, "--overwrite"
     stop_at("report-1.json", monkeypatch, *command, calibrated=False)
     plan = (tmp_path / "out/.m3q-work/m3q-plan.json").read_text()
-    monkeypatch.setattr("m3q.quantize.job.load_calibration", lambda *_, **__: pytest.fail("fetched again"))
+    monkeypatch.setattr("m3q.tuning.job.load_calibration", lambda *_, **__: pytest.fail("fetched again"))
     monkeypatch.setattr("m3q.quantize.job.solve", lambda costs, _, mix: solve(costs, 8, mix))
     quantize(*command, calibrated=False)
     assert tuned_layers == [0, 1, 1]

@@ -2,18 +2,20 @@ import pytest
 import torch
 
 from m3q.configs.effort import PRESETS, Effort
-from m3q.configs.scheme import Scheme
-from m3q.formats.integer import round_to_nearest
+from m3q.configs.scheme import MXFP4, NVFP4, Scheme
 from m3q.models.activation import Activation
 from m3q.models.layer import Assignment, Expert
 from m3q.models.stream import compute_dtype
 from m3q.tuning import torch_kernels
+from m3q.tuning.backend import kernels_for
 from m3q.tuning.descent import Descent
 from m3q.tuning.experts import ExpertJob, ExpertTuner
-from m3q.tuning.rounding import Rounding
+from m3q.tuning.feedback import Rounding
+from m3q.tuning.grids import IntegerGrid, round_to_nearest
 from m3q.tuning.samples import Sample
 
 CLAMPED = Activation(alpha=1.702, beta=1.0, limit=7.0)
+THREE_BITS = Scheme(3, 32)
 
 
 class Problem:
@@ -26,11 +28,11 @@ class Problem:
         self.source = Expert(gate_up.to(device, dtype), down.to(device, dtype))
         self.metric = torch.eye(hidden, device=device)
 
-    def tune(self, tuning, kernels, activation=CLAMPED, routed=4096):
+    def tune(self, tuning, kernels, activation=CLAMPED, routed=4096, scheme=THREE_BITS):
         tokens = torch.arange(routed, device=self.inputs.device)
         sample = Sample.draw(Assignment(tokens, tokens, torch.ones(routed, 1, device=tokens.device)), 4096, seed=0)
-        tuner = ExpertTuner(self.inputs, activation, self.metric, 32, tuning, kernels)
-        return tuner.tune([ExpertJob(self.source, sample, 3, 3)])[0]
+        tuner = ExpertTuner(self.inputs, activation, self.metric, tuning, kernels)
+        return tuner.tune([ExpertJob(self.source, sample, scheme, scheme)])[0]
 
     def output(self, gate_up, down, activation=CLAMPED):
         return activation(self.unseen.float() @ gate_up.float().T) @ down.float().T
@@ -40,8 +42,8 @@ class Problem:
         miss = self.output(gate_up.decode(), down.decode(), activation) - wanted
         return (miss.square().sum() / wanted.square().sum()).item()
 
-    def plain(self):
-        return [round_to_nearest(weight, Scheme(3, 32)) for weight in self.source]
+    def plain(self, scheme=THREE_BITS):
+        return [round_to_nearest(weight, scheme, torch_kernels) for weight in self.source]
 
 
 @pytest.mark.parametrize("routed", [4096, 3, 0])
@@ -50,6 +52,15 @@ def test_tuning_beats_plain_rounding_on_unseen_tokens_however_few_reach_the_expe
     tuned = problem.tune(tuning, torch_kernels, routed=routed)
     error = problem.error(tuned.gate_up, tuned.down)
     assert error < 0.7 * problem.error(*problem.plain())
+    assert tuned.error == pytest.approx(error, rel=0.2)
+
+
+@pytest.mark.parametrize("scheme", [NVFP4, MXFP4], ids=str)
+def test_the_same_tuner_beats_plain_rounding_in_fp4(device, tuning, scheme):
+    problem = Problem(128, 64, device)
+    tuned = problem.tune(tuning, kernels_for(device), scheme=scheme)
+    error = problem.error(tuned.gate_up, tuned.down)
+    assert error < 0.6 * problem.error(*problem.plain(scheme))
     assert tuned.error == pytest.approx(error, rel=0.2)
 
 
@@ -76,7 +87,11 @@ def test_an_expert_of_zeros_stays_zero(device, tuning):
 
 def descent_from_plain_rounding(problem, activation, steps, kernels):
     starts = [
-        Rounding((weight / plain.scales.float().repeat_interleave(32, 1))[None], plain.scales.float()[None], (3,))
+        Rounding(
+            (weight / plain.scales.float().repeat_interleave(32, 1))[None],
+            plain.scales.float()[None],
+            IntegerGrid([THREE_BITS], weight.device),
+        )
         for weight, plain in zip(problem.source, problem.plain(), strict=True)
     ]
     return Descent(*starts, activation, problem.metric.to(problem.inputs.dtype), steps, kernels)

@@ -22,7 +22,9 @@ def test_each_side_of_the_feedback_lowers_the_loss(tuning, bits):
         return (outputs @ error @ inputs @ error.T).trace().item()
 
     def rounded_with(output_metrics):
-        return round_with_feedback([weight], [inputs], output_metrics, (bits,), 32, tuning, torch_kernels).result(0)
+        return round_with_feedback(
+            [weight], [inputs], output_metrics, [Scheme(bits, 32)], tuning, torch_kernels
+        ).result(0)
 
     plain, one_sided, two_sided = map(
         loss, (round_to_nearest(weight, Scheme(bits, 32)), rounded_with([]), rounded_with([outputs]))
@@ -33,9 +35,13 @@ def test_each_side_of_the_feedback_lowers_the_loss(tuning, bits):
 
 def test_a_batch_of_mixed_widths_equals_its_members_alone(tuning):
     weights, inputs, shared = torch.randn(4, 32, 64), [uneven_metric(64) for _ in WIDTHS], uneven_metric(32)
-    together = round_with_feedback(list(weights), inputs, [shared], WIDTHS, 32, tuning, torch_kernels)
+    together = round_with_feedback(
+        list(weights), inputs, [shared], [Scheme(bits, 32) for bits in WIDTHS], tuning, torch_kernels
+    )
     for member, bits in enumerate(WIDTHS):
-        alone = round_with_feedback([weights[member]], [inputs[member]], [shared], (bits,), 32, tuning, torch_kernels)
+        alone = round_with_feedback(
+            [weights[member]], [inputs[member]], [shared], [Scheme(bits, 32)], tuning, torch_kernels
+        )
         assert (together.result(member).codes == alone.result(0).codes).float().mean() > 0.97
         assert -(2 ** (bits - 1)) <= together.result(member).codes.min()
         assert together.result(member).codes.max().item() < 2 ** (bits - 1)

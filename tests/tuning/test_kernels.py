@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from m3q.configs.scheme import GROUP_SIZES, WIDTHS
+from m3q.formats import nvfp4
 from m3q.models.activation import Activation
 from m3q.tuning import torch_kernels
 from m3q.tuning.rounding import half_ranges, nearest_codes
@@ -30,8 +31,8 @@ def test_scale_search_agrees_and_beats_plain_rounding(triton_kernels, device, gr
     assert (errors(found)[:3] < 0.95 * errors(plain)[:3]).all()
 
 
-@pytest.mark.parametrize("columns", [32, 96])
-def test_sweep_agrees(triton_kernels, device, columns):
+@pytest.mark.parametrize(("columns", "is_fp4"), [(32, False), (96, False), (32, True)])
+def test_sweep_agrees(triton_kernels, device, columns, is_fp4):
     values, half = torch.randn(4, 128, 6, device=device), half_ranges(WIDTHS, device)
     scales = (torch.rand_like(values) + 1) * torch.randn_like(values).sign() / half.view(4, 1, 1)
     coupling = (torch.randn(4, 128, 128, device=device) * 0.05).triu(1)
@@ -39,7 +40,7 @@ def test_sweep_agrees(triton_kernels, device, columns):
     for kernels in (torch_kernels, triton_kernels):
         targets, errors = values.clone(), torch.full_like(values, 99.0)
         kernels.sweep(
-            targets[:, tile], values[:, tile], scales[:, tile], coupling[:, tile, tile], half, errors[:, tile]
+            targets[:, tile], values[:, tile], scales[:, tile], coupling[:, tile, tile], half, errors[:, tile], is_fp4
         )
         results.append((targets, errors))
     torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
@@ -70,3 +71,25 @@ def test_activation_and_its_gradient_agree(triton_kernels, device, activation):
         for kernels in (torch_kernels, triton_kernels)
     )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_fp4_sign_step_agrees_and_leaves_the_scales(triton_kernels, device):
+    start = torch.randint(-14000, 14000, (2, 9, 64), device=device, dtype=torch.int16)
+    scales, gradients = torch.rand(2, 9, 4, device=device), torch.randn(2, 9, 64, device=device)
+    results = [(start.clone(), scales.clone(), torch.empty_like(gradients)) for _ in range(2)]
+    for kernels, state in zip((torch_kernels, triton_kernels), results, strict=True):
+        kernels.sign_step(*state, gradients, torch.full((2,), 8.0, device=device), 0.25, 0.05, True)
+    torch.testing.assert_close(*results)
+    assert torch.equal(results[1][1], scales)
+    assert (results[1][0] - start).abs().unique().tolist() == [256, 512, 1024]  # a quarter of each spacing
+
+
+def test_plain_nvfp4_agrees_over_the_whole_range_of_scales(triton_kernels, device):
+    weight = (torch.randn(70, 80) * torch.logspace(0, -7, 70)[:, None]).to(device, torch.bfloat16)
+    weight[3] = 0
+    expected, found = (k.round_to_fp4(weight, nvfp4.SCALING) for k in (torch_kernels, triton_kernels))
+    assert expected.scale_bytes.unique().numel() > 100
+    assert found.global_scale.item() == pytest.approx(expected.global_scale.item())
+    # A GPU's torch divides by a constant less exactly, which moves a tie now and then.
+    assert (found.scale_bytes == expected.scale_bytes).float().mean() > 0.99
+    assert (found.packed == expected.packed).float().mean() > 0.99

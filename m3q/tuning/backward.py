@@ -5,7 +5,7 @@ import torch
 from m3q.configs.measurement import LayerCosts
 from m3q.models.layer import Dispatch, Layer
 from m3q.models.stream import Head
-from m3q.quantize.costs import costs_by_width, group_sensitivity
+from m3q.tuning.costs import costs_by_width, group_sensitivity
 
 _LOGIT_TOKENS = 512
 
@@ -28,8 +28,11 @@ def head_gradient(head: Head, hidden: torch.Tensor, seed: int) -> torch.Tensor:
     return torch.cat(gradients).view_as(hidden)
 
 
-def step_back(layer: Layer, hidden: torch.Tensor, gradient: torch.Tensor, group_size: int) -> LayerCosts | None:
-    """Given the layer's input, turn the gradient at its output into that at its input, in place."""
+def step_back(layer: Layer, hidden: torch.Tensor, gradient: torch.Tensor, group_size: int | None) -> LayerCosts | None:
+    """Given the layer's input, turn the gradient at its output into that at its input, in place.
+
+    With a group size, it also predicts what each expert would cost as integers.
+    """
     costs, upstream = None, [gradient]
     if layer.has_experts and (dispatch := layer.run_without_experts(hidden.clone())):
         costs, by_inputs, by_weights = _through_experts(layer, dispatch, gradient.flatten(0, 1), group_size)
@@ -45,13 +48,13 @@ def step_back(layer: Layer, hidden: torch.Tensor, gradient: torch.Tensor, group_
 
 
 def _through_experts(
-    layer: Layer, dispatch: Dispatch, gradient: torch.Tensor, group_size: int
-) -> tuple[LayerCosts, torch.Tensor, torch.Tensor]:
+    layer: Layer, dispatch: Dispatch, gradient: torch.Tensor, group_size: int | None
+) -> tuple[LayerCosts | None, torch.Tensor, torch.Tensor]:
     """The costs, and gradients for the inputs and routing weights. By hand: autograd would keep every expert."""
     by_inputs, by_weights = torch.zeros_like(dispatch.inputs), torch.zeros_like(dispatch.weights)
     costs = []
     for number, expert in layer.experts():
-        sensitivities = [torch.zeros(len(w), w.shape[1] // group_size, device=layer.device) for w in expert]
+        sensitivities = [w.new_zeros(len(w), w.shape[1] // group_size).float() for w in expert] if group_size else []
         for tokens, slots, weights in dispatch.assignments[number].pieces():
             inputs, by_output, weights = dispatch.inputs[tokens], gradient[tokens], weights.to(layer.dtype)
             middle, slopes = layer.architecture.activation.with_slopes(inputs @ expert.gate_up.T)
@@ -59,9 +62,13 @@ def _through_experts(
             by_weights.view(-1)[slots] = (by_middle * middle).sum(-1, dtype=torch.float32)
             by_gate_up = slopes.mul_(by_middle.mul_(weights).unsqueeze(1)).flatten(1)
             by_inputs.index_add_(0, tokens, by_gate_up @ expert.gate_up)
-            sensitivities[0] += group_sensitivity(inputs, by_gate_up, group_size)
-            sensitivities[1] += group_sensitivity(middle * weights, by_output, group_size)
-        costs.append(torch.stack([costs_by_width(*pair) for pair in zip(expert, sensitivities, strict=True)]))
+            if group_size:
+                sensitivities[0] += group_sensitivity(inputs, by_gate_up, group_size)
+                sensitivities[1] += group_sensitivity(middle * weights, by_output, group_size)
+        if group_size:
+            costs.append(torch.stack([costs_by_width(*pair) for pair in zip(expert, sensitivities, strict=True)]))
 
+    if not costs:
+        return None, by_inputs, by_weights
     gate_up, down = (torch.stack(costs, dim=1) / len(gradient)).tolist()
     return LayerCosts(dispatch.token_counts(), gate_up, down), by_inputs, by_weights

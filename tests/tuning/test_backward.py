@@ -4,7 +4,7 @@ import torch
 from m3q.configs.scheme import WIDTHS
 from m3q.models.model import Model
 from m3q.models.stream import StreamedModel
-from m3q.quantize.backward import head_gradient, step_back
+from m3q.tuning.backward import head_gradient, step_back
 from tests import tiny
 
 CPU = torch.device("cpu")

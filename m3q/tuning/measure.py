@@ -7,10 +7,11 @@ import torch
 from m3q.checkpoint.background import background_writer, snapshot
 from m3q.checkpoint.work import Store
 from m3q.configs.measurement import LayerCosts
+from m3q.configs.progress import Progress
+from m3q.models.architecture import Architecture
 from m3q.models.layer import require_finite_output
 from m3q.models.stream import StreamedModel
-from m3q.quantize.backward import head_gradient, step_back
-from m3q.quantize.progress import Progress
+from m3q.tuning.backward import head_gradient, step_back
 from m3q.tuning.curvature import damped, direction_gram
 
 _INPUT = "measure/passing/input-{}.safetensors".format
@@ -20,18 +21,23 @@ _METRIC = "measure/metric-{}.safetensors".format
 
 
 def measure(
-    stream: StreamedModel, windows: torch.Tensor, group_size: int, seed: int, store: Store, progress: Progress
+    stream: StreamedModel, windows: torch.Tensor, group_size: int | None, seed: int, store: Store, progress: Progress
 ) -> dict[int, LayerCosts]:
+    """Leaves the output metrics in the store. Costs are for integers in groups of `group_size`, if there is one."""
     architecture = stream.model.architecture
-    first, end = architecture.moe_layers[0], architecture.layers
-    if not store.has(_COSTS(first)):
+    end = architecture.layers
+    if not is_measured(store, architecture):
         if not any(store.has(_GRADIENT(index)) for index in range(end + 1)):
             hidden = _forward(stream, windows, store, progress)
             store.save_tensor(_GRADIENT(end), head_gradient(stream.head(), hidden, seed))
             del hidden
         _backward(stream, group_size, store, progress)
     store.discard("measure/passing")
-    return {index: LayerCosts(**store.load_record(_COSTS(index))) for index in architecture.moe_layers}
+    return {index: LayerCosts(**store.load_record(_COSTS(index))) for index in architecture.moe_layers if group_size}
+
+
+def is_measured(store: Store, architecture: Architecture) -> bool:
+    return store.has(_METRIC(architecture.moe_layers[0]))
 
 
 def output_metric(store: Store, layer: int, device: torch.device) -> torch.Tensor | None:
@@ -51,7 +57,7 @@ def _forward(stream: StreamedModel, windows: torch.Tensor, store: Store, progres
     return hidden
 
 
-def _backward(stream: StreamedModel, group_size: int, store: Store, progress: Progress) -> None:
+def _backward(stream: StreamedModel, group_size: int | None, store: Store, progress: Progress) -> None:
     first, layers = stream.model.architecture.moe_layers[0], stream.model.architecture.layers
     reached = min(index for index in range(layers + 1) if store.has(_GRADIENT(index)))
     gradient = store.load_tensor(_GRADIENT(reached), stream.device)
@@ -59,9 +65,9 @@ def _backward(stream: StreamedModel, group_size: int, store: Store, progress: Pr
     damping = 0.6 * (gradient.shape[-1] / gradient.shape[:2].numel()) ** 0.5
 
     def commit(index: int, metric: torch.Tensor, costs: LayerCosts | None, passed_on: torch.Tensor) -> None:
-        store.save_tensor(_METRIC(index), metric)
         if costs:
             store.save_record(_COSTS(index), asdict(costs))
+        store.save_tensor(_METRIC(index), metric)
         if index > first:
             store.save_tensor(_GRADIENT(index), passed_on)
         store.discard(_GRADIENT(index + 1))

@@ -4,8 +4,8 @@ import os
 
 import torch
 
+from m3q.configs.progress import Progress
 from m3q.errors import InputError
-from m3q.quantize.progress import Progress
 from m3q.tuning.backend import triton_failure
 
 _FIRST_WITH_BF16 = (8, 0)

@@ -1,0 +1,52 @@
+"""`m3q inspect`: its tables."""
+
+from dataclasses import asdict
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from m3q.cli import options
+from m3q.cli.outcome import Outcome, conclude
+from m3q.cli.terminal import Terminal
+from m3q.configs.units import size_text
+
+if TYPE_CHECKING:
+    from m3q.convert.inspect import Inspection
+
+
+def inspect(
+    checkpoint: options.Checkpoint = None, as_json: options.JsonFlag = False, debug: options.DebugFlag = False
+) -> None:
+    """Show a checkpoint's family, layout, bytes by role and widths by layer, from its headers alone."""
+
+    def work(terminal: Terminal) -> Outcome:
+        name = options.given_or_latest(checkpoint, terminal)
+        from m3q.convert.inspect import inspect as run
+
+        found = run(name)
+        return Outcome({"checkpoint": name, **asdict(found)}, "\n".join([name, *_lines(found)]))
+
+    conclude(work, as_json=as_json, debug=debug)
+
+
+def _lines(found: "Inspection") -> list[str]:
+    lines = [
+        f"  Family   {found.family}",
+        f"  Layout   {found.layout}; {found.quant_method or 'no quantization_config'}",
+        f"  Experts  {found.expert_bits:.3f} bits a weight, {found.stored_bits:.3f} as stored with scales",
+        f"  Size     {size_text(found.total_bytes)} in {found.tensors:,} tensors",
+        "",
+        f"  {'Role':<19}{'Size':>10}{'Share':>8}  Stored as",
+    ]
+    for role, size in found.bytes_by_role.items():
+        formats = ", ".join(found.formats_by_role.get(role, []))
+        lines.append(f"  {role:<19}{size_text(size):>10}{size / found.total_bytes:>8.1%}  {formats}".rstrip())
+    lines += ["", f"  {'Layers':<9}{'Dense bits':<12}{'Expert bits':<13}Share of expert weights at each width"]
+    for widths, alike in groupby(found.layers, key=found.layers.__getitem__):
+        first, *rest = alike
+        span, dense = f"{first}-{rest[-1]}" if rest else str(first), ", ".join(map(str, widths.dense_bits))
+        mean = f"{widths.expert_bits:.3f}" if widths.expert_bits else "none"
+        shares = "  ".join(f"{bits}: {share:.0%}" for bits, share in widths.expert_shares.items())
+        lines.append(f"  {span:<9}{dense:<12}{mean:<13}{shares}".rstrip())
+    if found.faults:
+        lines += ["", f"{found.faults:,} weights are missing, unknown or misshapen. `m3q verify` names them."]
+    return lines

@@ -1,0 +1,37 @@
+"""What `quantize` and `convert` both say of their result."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from m3q.configs.manifest import MANIFEST_FILE, Manifest
+from m3q.configs.units import size_text
+
+
+def size_lines(manifest: Manifest) -> list[str]:
+    return [
+        f"  Experts  {manifest.expert_bits:.3f} bits a weight, {manifest.stored_bits:.3f} as stored with scales",
+        "  Widths   " + ", ".join(f"{share:.1%} at {bits} bits" for bits, share in manifest.width_shares().items()),
+        f"  Size     {size_text(manifest.total_bytes)}, from {size_text(manifest.source['total_bytes'])}",
+    ]
+
+
+def note_lines(manifest: Manifest, notes: Sequence[str] = ()) -> list[str]:
+    notes = list(notes)
+    if unreached := manifest.unreached_experts():
+        notes.append(f"No calibration token reached {unreached} of the experts; see {MANIFEST_FILE}.")
+    if manifest.left_out:
+        notes.append(
+            f"Left out of the source, for the reasons in {MANIFEST_FILE}: {'; '.join(list(manifest.left_out)[:8])}."
+        )
+    return [f"  Note     {note}" for note in notes]
+
+
+def size_data(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    return {
+        "output": str(folder),
+        "expert_bits": manifest.expert_bits,
+        "stored_bits": manifest.stored_bits,
+        "total_bytes": manifest.total_bytes,
+        "unreached_experts": manifest.unreached_experts(),
+    }

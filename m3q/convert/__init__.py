@@ -1,0 +1,1 @@
+"""Convert a checkpoint for a server, and check one without a server."""

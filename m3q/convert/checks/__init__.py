@@ -1,0 +1,1 @@
+"""The checks of `m3q verify`, one kind to a file."""

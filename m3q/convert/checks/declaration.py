@@ -1,0 +1,97 @@
+"""Hold `quantization_config` against the tensors: each module must get the method that its tensors need."""
+
+from collections import defaultdict
+
+from m3q.configs.auto_round import AUTO_ROUND, MIXED
+from m3q.convert.checks.findings import CONVERT, Findings, with_count
+from m3q.convert.dialects.auto_round import AutoRoundReading
+from m3q.convert.dialects.reading import Reading
+from m3q.convert.dialects.table import reading_of
+from m3q.convert.served import ServedModule, served_modules
+from m3q.convert.survey import UNQUANTIZED, Method, Survey
+from m3q.errors import InputError
+from m3q.models.inventory import quantization_section, split_name
+from m3q.models.roles import Role
+
+
+def check_declaration(survey: Survey, findings: Findings) -> None:
+    section, modules = quantization_section(survey.config), served_modules(survey.family, survey.architecture)
+    method = section.get("quant_method")
+    with_plugin = method in (AUTO_ROUND, MIXED)
+    _check_fused_groups(survey, modules, with_plugin, findings)
+    try:
+        reading = reading_of(section)
+        _check_methods(survey, modules, reading, findings)
+        _check_rules(survey, modules, reading, findings)
+    except (AttributeError, IndexError, KeyError, TypeError) as error:  # any part of it may be of any JSON type
+        raise InputError(f"config.json has a malformed quantization_config ({error!r}). {CONVERT}") from error
+
+    if with_plugin and isinstance(reading, AutoRoundReading):
+        findings.plugin_reason = why_mixed(survey, modules)
+        if method == MIXED:
+            findings.plugin_reason = findings.plugin_reason or f"only the plugin knows the name {MIXED}"
+        elif any(module.is_routed and survey.method(module.members[0]) != reading.default for module in modules):
+            findings.plugin_reason = (
+                findings.plugin_reason or "stock vLLM gives every layer's experts the default width"
+            )
+        if method == AUTO_ROUND and findings.plugin_reason:
+            findings.warnings.append(f"Without m3q's plugin, vLLM misreads this and may not say so. {CONVERT}")
+    if "moe_quant_algo" in section:
+        findings.warnings.append(f"vLLM before 0.35 ignores moe_quant_algo, and misreads the experts. {CONVERT}")
+
+
+def why_mixed(survey: Survey, modules: list[ServedModule]) -> str | None:
+    """Why no format of stock vLLM can describe these tensors, if none can."""
+    mixed = [module for module in modules if len({survey.method(role) for role in module.members} - {None}) > 1]
+    if routed := next((module for module in mixed if module.is_routed), None):
+        return f"the experts of layer {routed.members[0].layer} differ in width, and vLLM alone allows one a layer"
+    if mixed:
+        return (
+            "q, k and v are packed beside an unquantized indexer, and vLLM alone reads them as one matrix "
+            "(quantize with --dense-bits 16 to avoid that)"
+        )
+    return None
+
+
+def _name(survey: Survey, role: Role) -> str:
+    stored = survey.stored(role)
+    return stored.module if stored else survey.family.name_of(role)
+
+
+def _check_fused_groups(survey: Survey, modules: list[ServedModule], with_plugin: bool, findings: Findings) -> None:
+    for group in (group for module in modules for group in module.groups(with_plugin)):
+        examples = {method: role for role in group if (method := survey.method(role))}
+        if len(examples) > 1:
+            first, second, *_ = (f"{_name(survey, role)} is {method}" for method, role in examples.items())
+            findings.problems.append(f"{first} and {second}, but vLLM multiplies by them as one and cannot mix these.")
+
+
+def _check_methods(survey: Survey, modules: list[ServedModule], reading: Reading, findings: Findings) -> None:
+    wrong: dict[tuple[Method, Method], list[str]] = defaultdict(list)
+    for module in modules:
+        names = [_name(survey, role) for role in module.members]
+        with findings.catching():
+            for role, name, built in zip(module.members, names, reading.methods(module, names), strict=True):
+                stored = survey.method(role) or built  # a missing one has been reported
+                if built not in (stored, stored._replace(has_input_scale=False)):  # a spare input scale does no harm
+                    wrong[stored, built].append(name)
+    for (stored, built), names in wrong.items():
+        effect = "no entry of config.json reaches it" if built == UNQUANTIZED else f"config.json makes it {built}"
+        findings.problems.append(f"{with_count(names)} is stored as {stored}, but {effect}. {CONVERT}")
+
+
+def _check_rules(survey: Survey, modules: list[ServedModule], reading: Reading, findings: Findings) -> None:
+    # vLLM's names come first: they are few, and most patterns match one.
+    names = dict.fromkeys(name for module in modules for name in (module.prefix, *module.asked))
+    for tensor in survey.specs:
+        name = split_name(tensor)[0]
+        while name and name not in names:
+            names[name], name = None, name.rpartition(".")[0]
+        names.setdefault(name.rpartition(".")[0])
+    for rule in reading.rules():
+        found = any(map(rule.matches, names)) if rule.matches else rule.text in names
+        # Exporters list what they left alone, such as lm_head, whether or not the model has it.
+        if not found and (rule.quantizes or ("layers" in rule.text and not rule.matches)):
+            findings.problems.append(
+                f"config.json has an entry for {rule.text:.200}, which matches no module. {CONVERT}"
+            )

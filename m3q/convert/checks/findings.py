@@ -1,0 +1,28 @@
+"""What the checks found."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from m3q.errors import InputError
+
+CONVERT = "Run `m3q convert --target vllm-native`."
+
+
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)  # the server would refuse it, or talk nonsense
+    warnings: list[str] = field(default_factory=list)
+    plugin_reason: str | None = None  # why stock vLLM cannot serve it
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """A refusal ends one check, and the others go on."""
+        try:
+            yield
+        except InputError as error:
+            self.problems.append(str(error))
+
+
+def with_count(names: list[str]) -> str:
+    return f"{names[0]} (and {len(names) - 1:,} more like it)" if names[1:] else names[0]

@@ -1,0 +1,108 @@
+"""Hold the headers against what vLLM's model class needs: every tensor, once, under the name that it reads."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from m3q.configs.scheme import PLAIN
+from m3q.convert.checks.declaration import check_declaration
+from m3q.convert.checks.findings import CONVERT, Findings, with_count
+from m3q.convert.survey import Survey
+from m3q.formats.table import INPUT_SUFFIXES
+from m3q.models.inventory import is_stack
+from m3q.models.roles import DENSE_KINDS, GATE_UP, Kind, Role
+
+_ABSENT = object()
+_MAY_BE_QUANTIZED = DENSE_KINDS | {Kind.EXPERT, Kind.INDEXER}
+
+
+def check_structure(survey: Survey, findings: Findings) -> None:
+    findings.problems += survey.inventory.problems
+    for check in (_check_names, _check_types, _check_vision, _check_config, check_declaration):
+        with findings.catching():
+            check(survey, findings)
+
+
+def _check_names(survey: Survey, findings: Findings) -> None:
+    family, misnamed = survey.family, defaultdict(list)
+    for role, stored in survey.inventory.weights.items() if not family.serving.reads_every_spelling else ():
+        if role.part == GATE_UP or is_stack(role):
+            misnamed[role.kind, role.part, "holds several matrices that vLLM reads apart"].append(stored.module)
+        elif stored.module != family.name_of(role):
+            misnamed[role.kind, role.part, "is not under the name that vLLM reads"].append(stored.module)
+        elif role.part != "bias" and stored.module in stored.tensors.values():
+            misnamed[role.kind, role.part, "lacks its .weight ending"].append(stored.module)
+    for official, name in survey.vision_tensors.items():
+        if name != official:
+            misnamed[Kind.VISION, "", "is not under the name that vLLM reads"].append(name)
+    findings.problems += [f"{with_count(names)} {fault}. {CONVERT}" for (*_, fault), names in misnamed.items()]
+    if spare := list(survey.inventory.duplicates):
+        findings.problems.append(
+            f"{with_count(spare)} is a second copy of {survey.inventory.duplicates[spare[0]]}. {CONVERT}"
+        )
+
+
+def _check_types(survey: Survey, findings: Findings) -> None:
+    coarse = []
+    for role, stored in survey.inventory.weights.items():
+        if stored.scheme != PLAIN and role.kind not in _MAY_BE_QUANTIZED:
+            findings.problems.append(
+                f"{stored.module} is {stored.storage.name}, but vLLM needs the {role.kind} unquantized."
+            )
+        elif role.kind is Kind.ROUTER and role.part == "bias" and survey.bits(stored) < 32:
+            coarse.append(stored.module)
+        for suffix, name in stored.activation_scales.items():
+            if suffix in INPUT_SUFFIXES and not survey.specs[name].is_f32_scalar:
+                findings.problems.append(f"{name} is {survey.specs[name]}, and must be one F32 number.")
+    if coarse:
+        findings.warnings.append(
+            f"{with_count(coarse)} is not F32, as MiniMax stores it. That rounding changes which experts are chosen."
+        )
+
+
+def _check_vision(survey: Survey, findings: Findings) -> None:
+    vision, found = survey.family.vision, survey.vision_tensors
+    if not vision:
+        return
+    if survey.family.serving.model_class == vision.text_only_class:
+        if found:
+            findings.problems.append(f"{with_count(list(found.values()))} has no place in a text-only model. {CONVERT}")
+        return
+    if not found:
+        findings.warnings.append(
+            "There is no vision tower. Serve it with --language-model-only, or convert with --text-only."
+        )
+        return
+    needed, way_out = vision.shapes(survey.config), "Download it again, or convert with --text-only."
+    findings.problems += [f"The checkpoint lacks {name}. {way_out}" for name in needed if name not in found]
+    for official, name in found.items():
+        spec = survey.specs[name]
+        if official not in needed:
+            findings.problems.append(f"{name} has no place in the vision tower that config.json describes. {way_out}")
+        elif spec.shape != needed[official] or spec.dtype not in ("BF16", "F16", "F32"):
+            findings.problems.append(
+                f"{name} is {spec}, but config.json calls for floats {list(needed[official])}. {way_out}"
+            )
+
+
+def _check_config(survey: Survey, findings: Findings) -> None:
+    serving = survey.family.serving
+    official = serving.official_config(survey.config) | {"architectures": [serving.model_class]}
+    tower = survey.family.vision.needed_fields if survey.family.vision and survey.vision_tensors else ()
+    for path in ("architectures", *serving.needed_fields, *tower):
+        found, wanted = _at(survey.config, path), _at(official, path)
+        if found is _ABSENT:
+            findings.problems.append(f"config.json lacks {path}, which vLLM needs or would guess. {CONVERT}")
+        elif found != wanted:
+            findings.problems.append(f"config.json has {path} {found!r:.80}, and vLLM needs {wanted!r:.80}. {CONVERT}")
+    shared = survey.architecture.layer_shapes.get(
+        Role(Kind.SHARED_EXPERT, "gate", max(survey.architecture.moe_layers, default=0))
+    )
+    if shared and shared[0] % survey.architecture.expert_width:
+        findings.warnings.append("The shared expert's width is no multiple of a routed one's, which vLLM 0.33 needs.")
+
+
+def _at(config: Any, path: str) -> Any:
+    for key in path.split("."):
+        config = config.get(key, _ABSENT) if isinstance(config, Mapping) else _ABSENT
+    return config

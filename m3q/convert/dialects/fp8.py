@@ -1,0 +1,28 @@
+"""`fp8`, as MiniMax M2 declares it: every linear of the layers is block FP8, unless it is listed."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from m3q.configs.scheme import Number, Scheme
+from m3q.convert.dialects.reading import Rule, agreed
+from m3q.convert.served import ServedModule
+from m3q.convert.survey import UNQUANTIZED, Method
+from m3q.formats.block_fp8 import BlockFp8
+
+
+class Fp8Reading:
+    def __init__(self, section: Mapping[str, Any]) -> None:
+        self._ignored: list[str] = section.get("ignored_layers") or section.get("modules_to_not_convert") or []
+        self._method = Method(BlockFp8.name, Scheme(8, section["weight_block_size"][1], Number.BLOCK_FP8))
+
+    def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
+        if module.is_routed:
+            skipped = [any(module.prefix in entry for entry in self._ignored)]
+        else:
+            skipped = [
+                ".layers." not in name or bool({name, module.prefix} & {*self._ignored}) for name in module.asked
+            ]
+        return agreed(module, (UNQUANTIZED if skip else self._method for skip in skipped))
+
+    def rules(self) -> Iterable[Rule]:
+        return [Rule(entry, quantizes=False) for entry in self._ignored]

@@ -1,0 +1,52 @@
+"""What every dialect's reader provides."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import regex
+
+from m3q.convert.served import ServedModule
+from m3q.convert.survey import Method
+from m3q.errors import InputError
+
+_PATTERN_SECONDS = 1.0  # patterns come from untrusted configs
+
+
+class Rule(NamedTuple):
+    """One per-module entry of a config."""
+
+    text: str
+    quantizes: bool
+    matches: Callable[[str], bool] | None = None  # None for an entry that is a module's name
+
+
+class Reading(Protocol):
+    def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
+        """What the server would build for each member, given the members' names in the checkpoint."""
+
+    def rules(self) -> Iterable[Rule]: ...
+
+
+def agreed(module: ServedModule, answers: Iterable[Method]) -> list[Method]:
+    """The one method of a fused module, for each of its members."""
+    first, *others = dict.fromkeys(answers)
+    if others:
+        raise InputError(
+            f"config.json gives one part of {module.prefix} as {first} and another as {others[0]}, and vLLM builds "
+            "them as one module. Run `m3q convert --target vllm-native`."
+        )
+    return [first] * len(module.members)
+
+
+@lru_cache(maxsize=4096)
+def _compiled(pattern: str) -> Any:
+    return regex.compile(pattern)
+
+
+def pattern_finds(pattern: str, name: str, *, anchored: bool) -> bool:
+    try:
+        compiled = _compiled(pattern)
+        return bool((compiled.match if anchored else compiled.search)(name, timeout=_PATTERN_SECONDS))
+    except (regex.error, TimeoutError, RecursionError) as error:
+        raise InputError(f"config.json has the pattern {pattern:.200}, which does not run ({error}).") from error

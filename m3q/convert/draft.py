@@ -1,0 +1,70 @@
+"""An output before it is written: its shards and its config. It is checked in that state, to fail first."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from m3q.checkpoint.header import StoredTensor
+from m3q.checkpoint.shards import Shard
+from m3q.configs.auto_round import with_quantization
+from m3q.convert.survey import Survey
+from m3q.formats.spec import TensorSpec
+from m3q.models.family import Family
+from m3q.models.model import Model
+from m3q.models.roles import Kind, Role
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The official names and config of a model, with its vision tower or without."""
+
+    model: Model
+    drops_vision: bool
+
+    @cached_property
+    def family(self) -> Family:
+        family, names = self.model.family, self.model.inventory
+        scoped = family.vision and family.vision.text_scope in names.weights[Role(Kind.EMBEDDING)].module
+        has_tower = any(role.kind is Kind.VISION for role in names.passengers.values())
+        return family if (scoped or has_tower) and not self.drops_vision else family.text_only()
+
+    @property
+    def passengers(self) -> dict[str, StoredTensor]:
+        tensors, roles = self.model.checkpoint.tensors, self.model.inventory.passengers
+        return {role.part: tensors[name] for name, role in roles.items() if name not in self._dropped}
+
+    @cached_property
+    def _dropped(self) -> list[str]:
+        roles = self.model.inventory.passengers
+        return [name for name, role in roles.items() if self.drops_vision and role.kind is Kind.VISION]
+
+    def left_out(self, activation_scales: list[str]) -> dict[str, str]:
+        return self.model.inventory.left_out(activation_scales, self._dropped)
+
+    def config(self, quantization: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        serving, checkpoint = self.family.serving, self.model.checkpoint
+        config = serving.official_config(checkpoint.config) | {"architectures": [serving.model_class]}
+        modules = config.get("auto_map")
+        if isinstance(modules, dict) and not all(
+            (checkpoint.folder / f"{str(m).split('.')[0]}.py").exists() for m in modules.values()
+        ):
+            del config["auto_map"]  # a re-save keeps the entry, and loses the code that it points to
+        return with_quantization(config, quantization)
+
+
+@dataclass(frozen=True)
+class Draft:
+    shards: list[Shard]
+    config: dict[str, Any]
+    left_out: dict[str, str]
+    why: str  # this format
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey.of(self.config, specs_of(self.shards))
+
+
+def specs_of(shards: Iterable[Shard]) -> dict[str, TensorSpec]:
+    return {name: spec for shard in shards for name, spec in shard.specs.items()}

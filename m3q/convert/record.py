@@ -1,0 +1,71 @@
+"""Fill in the manifest of a conversion, carrying over what the input's manifest says of how it was made."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from m3q.configs.manifest import MANIFEST_FILE, Manifest, library_versions
+from m3q.configs.scheme import Number
+from m3q.convert.card import CARD_FILE
+from m3q.convert.checks.findings import Findings
+from m3q.convert.draft import Draft
+from m3q.convert.survey import Survey
+from m3q.models.inventory import quantization_section
+
+
+def is_coarse(survey: Survey) -> bool:
+    """FP8 does not count: MiniMax publishes its originals that way."""
+    return any(stored.scheme.number in (Number.INTEGER, Number.NVFP4, Number.MXFP4) for stored in survey.experts)
+
+
+def manifest_of(
+    draft: Draft,
+    findings: Findings,
+    *,
+    read_from: dict[str, Any],
+    earlier: Manifest | None,
+    was_rounded: bool,
+    settings: dict[str, Any],
+    calibration: dict[str, Any] | None,
+    reports: Sequence[Mapping[str, Any]],
+    left_out: Mapping[str, str],
+    files: Sequence[str],
+) -> Manifest:
+    """`reports` are the tuner's, by layer, if it ran. `earlier` is the manifest of the checkpoint that was read."""
+    survey, layers = draft.survey, {}
+    for layer in survey.architecture.moe_layers:
+        report = reports[layer] if reports else earlier.layers.get(str(layer), {}) if earlier else {}
+        layers[str(layer)] = {**report, **survey.widths(layer)}
+    notes = [*draft.notes, *findings.warnings]
+    if choices := sum(report.get("routing_choices", 0) for report in reports):
+        changed = sum(report.get("routing_changed", 0) for report in reports)
+        notes.append(f"BF16 routers change {changed:,} of {choices:,} routing choices ({changed / choices:.3%}).")
+    lacks_tower = (
+        survey.family.vision
+        and survey.family.serving.model_class != survey.family.vision.text_only_class
+        and not survey.vision_tensors
+    )
+    made_with = (
+        {} if not earlier or reports else {**(earlier.conversion or {}).get("made_with", {}), **earlier.settings}
+    )
+    return Manifest(
+        source=earlier.source if earlier else read_from,
+        settings=settings,
+        calibration=earlier.calibration if earlier and not reports else calibration,
+        versions=library_versions(),
+        expert_bits=survey.expert_bits,
+        stored_bits=survey.stored_bits,
+        total_bytes=survey.total_bytes,
+        layers=layers,
+        left_out={**(earlier.left_out if earlier else {}), **left_out, **draft.left_out},
+        files=sorted({*files, MANIFEST_FILE, CARD_FILE}),
+        conversion={
+            "from": read_from,
+            "made_with": made_with,
+            "is_rounded": was_rounded or is_coarse(survey),
+            "quant_method": quantization_section(draft.config).get("quant_method"),
+            "format": draft.why,
+            "needs_plugin": bool(findings.plugin_reason),
+            "serve_flags": [*survey.family.serving.flags, *(["--language-model-only"] if lacks_tower else [])],
+            "notes": notes,
+        },
+    )

@@ -1,0 +1,49 @@
+"""The modules that vLLM builds for a model's matrices, and the names by which it asks the config about each."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from m3q.models.architecture import Architecture
+from m3q.models.family import Family
+from m3q.models.roles import DENSE_KINDS, DOWN, GATE, UP, Kind, Role
+
+_FUSED_INTO = {**dict.fromkeys("qkv", "qkv_proj"), GATE: "gate_up_proj", UP: "gate_up_proj"}
+
+
+@dataclass(frozen=True)
+class ServedModule:
+    prefix: str
+    members: tuple[Role, ...]
+    asked: tuple[str, ...]  # the names that stand for it where a config lists unfused modules
+
+    @property
+    def is_routed(self) -> bool:
+        return self.members[0].kind is Kind.EXPERT
+
+    def groups(self, with_plugin: bool) -> list[tuple[Role, ...]]:
+        """The sets of matrices that must each be stored one way. m3q's plugin lets experts and the indexer differ."""
+        if not with_plugin:
+            return [self.members]
+        groups: dict[object, list[Role]] = defaultdict(list)
+        for role in self.members:
+            groups[role.kind, role.expert, role.part == DOWN].append(role)
+        return [tuple(group) for group in groups.values()]
+
+
+def served_modules(family: Family, architecture: Architecture) -> list[ServedModule]:
+    members: dict[str, list[Role]] = defaultdict(list)
+    for role, shape in architecture.shapes().items():
+        if role.kind is Kind.EXPERT:
+            members[f"{family.layers_prefix}.{role.layer}.{family.serving.block_name}.experts"].append(role)
+        elif role.kind is Kind.HEAD or (role.kind in DENSE_KINDS | {Kind.INDEXER} and len(shape) == 2):
+            parent, dot, own = family.name_of(role).rpartition(".")
+            members[parent + dot + _FUSED_INTO.get(role.part, own)].append(role)
+
+    def asked(prefix: str, roles: list[Role]) -> tuple[str, ...]:
+        if roles[0].kind is not Kind.EXPERT:  # the indexer's rows join q, k and v, but vLLM never asks about them
+            return tuple(family.name_of(role) for role in roles if role.kind is not Kind.INDEXER)
+        # Releases differ in whether they ask by the checkpoint's names or by transformers'.
+        parts = [family.name_of(role).rpartition(".")[2] for role in roles[:3]]
+        return tuple(f"{prefix}.0.{part}" for part in dict.fromkeys([*parts, "gate_proj", "up_proj", "down_proj"]))
+
+    return [ServedModule(prefix, tuple(roles), asked(prefix, roles)) for prefix, roles in members.items()]

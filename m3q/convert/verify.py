@@ -1,0 +1,58 @@
+"""`m3q verify`: would vLLM serve this checkpoint as it was meant? It needs no GPU and no vLLM."""
+
+from pathlib import Path
+
+import torch
+
+from m3q.checkpoint.disk import require_disk
+from m3q.checkpoint.reader import Checkpoint
+from m3q.checkpoint.source import Source
+from m3q.configs.manifest import Manifest
+from m3q.configs.progress import Progress
+from m3q.convert.checks.findings import Findings
+from m3q.convert.checks.source import compare_with_source
+from m3q.convert.checks.structure import check_structure
+from m3q.convert.checks.tokenizer import check_tokenizer
+from m3q.convert.checks.values import check_values
+from m3q.convert.survey import Survey
+from m3q.errors import InputError
+from m3q.models.model import Model
+
+
+@torch.no_grad()
+def verify(name: str, source_name: str | None = None, *, headers_only: bool = False, progress: Progress) -> Findings:
+    if headers_only and source_name:
+        raise InputError("--source compares weights, and --headers-only reads none. Drop one of them.")
+    checkpoint, findings = Source.locate(name), Findings()
+    source = Source.locate(source_name) if source_name else None
+    if not headers_only:
+        wanted = [place for place in (checkpoint, source) if place]
+        require_disk([(place.folder, place.missing_bytes()) for place in wanted])
+        for place in wanted:
+            place.download()
+    original = source and Model.open(source.folder)
+
+    with findings.catching():
+        survey = check_weights(checkpoint, findings, headers_only)
+        check_tokenizer(checkpoint.folder, survey.architecture.vocab_size, findings)
+        manifest = Manifest.of(checkpoint.folder)
+        if manifest and checkpoint.is_complete():
+            _check_files(checkpoint.folder, manifest, findings)
+        if original and not survey.inventory.problems:
+            compare_with_source(Model.open(checkpoint.folder), original, manifest, findings, progress)
+    return findings
+
+
+def check_weights(checkpoint: Source, findings: Findings, headers_only: bool = False) -> Survey:
+    survey = Survey.open(checkpoint)
+    check_structure(survey, findings)
+    if not headers_only:
+        check_values(survey, Checkpoint.open(checkpoint.folder), findings)
+    return survey
+
+
+def _check_files(folder: Path, manifest: Manifest, findings: Findings) -> None:
+    lost = (name for name in manifest.files if not (folder / name).exists())
+    for name in lost:
+        report = findings.warnings if name.endswith(".md") else findings.problems
+        report.append(f"{name} is missing, though m3q wrote it here. Copy it again.")

@@ -1,0 +1,39 @@
+"""compressed-tensors' symmetric `pack-quantized`: GPTQ's words and scales, transposed, with no zero points."""
+
+from collections.abc import Mapping
+
+import torch
+
+from m3q.configs.scheme import Scheme
+from m3q.formats import bitstream, integer
+from m3q.formats.spec import Shape, TensorSpec, has_dtype
+
+SHAPE_SPEC = TensorSpec("I64", (2,))
+
+
+def layout(shape: Shape, scheme: Scheme, scale_dtype: str = "F16") -> dict[str, TensorSpec]:
+    rows, columns = shape
+    return {
+        "weight_packed": TensorSpec("I32", (rows, columns * scheme.bits // 32)),
+        "weight_scale": TensorSpec(scale_dtype, (rows, columns // scheme.group_size)),
+        "weight_shape": SHAPE_SPEC,
+    }
+
+
+class PackQuantized:
+    name = "pack-quantized"
+
+    def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
+        return has_dtype(parts, "weight_packed", "I32")
+
+    def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
+        return integer.implied_scheme(shape, parts.get("weight_packed"), parts.get("weight_scale"), input_axis=-1)
+
+    def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+        dtype = parts["weight_scale"].dtype if has_dtype(parts, "weight_scale", "BF16", "F32") else "F16"
+        return layout(shape, self.scheme(shape, parts), dtype)
+
+    def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        bits = parts["weight_packed"].shape[1] * 32 // int(parts["weight_shape"][1])
+        codes = bitstream.unpack(parts["weight_packed"], bits).float() - 2 ** (bits - 1)
+        return integer.decode(codes, parts["weight_scale"])

@@ -1,0 +1,31 @@
+"""What vLLM's own model class for a family expects of a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from m3q.formats.spec import Shape
+
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Vision:
+    prefixes: tuple[str, ...]
+    official_name: Callable[[str], str]
+    shapes: Callable[[Config], dict[str, Shape]]  # by official name
+    text_scope: str  # what the text model's names begin with when there is a tower beside it
+    text_only_class: str
+    needed_fields: tuple[str, ...]  # as in `Serving`
+
+
+@dataclass(frozen=True)
+class Serving:
+    model_class: str
+    # The config in its official form and complete, from any form that transformers may have saved it in.
+    official_config: Callable[[Config], dict[str, Any]] = dict
+    # Fields, by dotted path, that must be as `official_config` has them: vLLM takes a default in silence.
+    needed_fields: tuple[str, ...] = ()
+    block_name: str = "block_sparse_moe"  # under which vLLM looks up the experts' quantization
+    reads_every_spelling: bool = False
+    flags: tuple[str, ...] = ()

@@ -1,0 +1,92 @@
+"""The tuning pass: quantize the layers in order, each safe on disk before the next is."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from m3q.checkpoint.background import background_writer, snapshot
+from m3q.checkpoint.shards import Shard
+from m3q.checkpoint.work import WorkFolder
+from m3q.configs.progress import Progress
+from m3q.configs.recipe import Engine
+from m3q.models.layer import Layer, require_finite_output
+from m3q.models.stream import StreamedModel
+from m3q.tuning import auto_round_engine, m3q_engine, rtn_engine
+from m3q.tuning.backend import kernels_for
+from m3q.tuning.job import TuningJob
+from m3q.tuning.measure import output_metric
+from m3q.tuning.task import LayerTask
+
+_REPORT = "layers/report-{}.json".format  # written last: a layer with a report is finished
+_INPUT = "layers/input-{}-{}.safetensors".format
+
+Tensors = dict[str, torch.Tensor]
+Report = dict[str, Any]
+
+
+def run_engine(job: TuningJob, task: LayerTask, hidden: Tensors, work: WorkFolder) -> Report:
+    """Round one layer, and advance the job's streams, which `hidden` holds by name."""
+    layer, preset = task.layer, job.preset
+    if preset.tuning is None:
+        report = rtn_engine.round_layer(task, hidden.get("quantized"), kernels_for(layer.device))
+    elif job.engine is Engine.AUTO_ROUND:
+        report = auto_round_engine.tune_layer(task, hidden["quantized"], hidden["source"], preset.auto_round_steps)
+    else:
+        metric = output_metric(work, layer.index, layer.device)
+        report = m3q_engine.tune_layer(
+            task, hidden["quantized"], hidden.get("source"), metric, preset.tuning, kernels_for(layer.device)
+        )
+    return {key: values for key, values in asdict(report).items() if values}
+
+
+def run_layers(
+    job: TuningJob,
+    stream: StreamedModel,
+    shards: Mapping[int | None, Shard],
+    quantize_layer: Callable[[Layer, Tensors], tuple[Tensors, Report]],
+    work: WorkFolder,
+    progress: Progress,
+) -> list[Report]:
+    """`quantize_layer` advances the streams, and returns what the layer's shard lacks. Returns every report."""
+    count, names = job.architecture.layers, job.streams
+    start = _first_unfinished(job, shards, work, progress)
+    hidden = {}
+    for name in names if start < count else ():
+        loaded = work.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(job.windows)
+        # Tuning does not need the source's stream, and a GPU has no room to spare for it.
+        hidden[name] = snapshot(loaded) if name == "source" else loaded
+        del loaded
+
+    def commit(index: int, packed: Tensors, report: Report, passed_on: Tensors) -> None:
+        shards[index].write(work.staged, packed)
+        for name, tensor in passed_on.items():
+            work.save_tensor(_INPUT(index + 1, name), tensor)
+        work.save_record(_REPORT(index), report)
+        for name in names:
+            work.discard(_INPUT(index, name))
+
+    with background_writer() as later:
+        for index in progress.track("Tuning" if job.preset.tuning else "Rounding", range(start, count), count):
+            packed, report = quantize_layer(stream.layer(index), hidden)
+            if names:
+                require_finite_output(hidden["quantized"], index)
+            passed_on = {name: snapshot(tensor) for name, tensor in hidden.items() if index + 1 < count}
+            later(commit, index, packed, report, passed_on)
+            del packed, passed_on  # the writer frees them while the next layer is tuned
+    return [work.load_record(_REPORT(index)) for index in range(count)]
+
+
+def _first_unfinished(job: TuningJob, shards: Mapping[int | None, Shard], work: WorkFolder, progress: Progress) -> int:
+    count = job.architecture.layers
+    finished = (work.has(_REPORT(index)) and shards[index].is_in(work.staged) for index in range(count))
+    start = next((index for index, whole in enumerate(finished) if not whole), count)
+    if 0 < start < count and not all(work.has(_INPUT(start, name)) for name in job.streams):
+        progress.say(f"Files of layer {start} are gone from {work.folder}, so tuning starts again at layer 0.")
+        start = 0
+    elif start:
+        progress.say(f"Going on after layer {start - 1}: {start} of {count} layers were already finished.")
+    for index in range(start, count):
+        work.discard(_REPORT(index))
+    return start

@@ -1,0 +1,114 @@
+"""The name maps and the checks, over the complete inventories of the real checkpoints."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from m3q.checkpoint.header import StoredTensor
+from m3q.checkpoint.reader import Checkpoint
+from m3q.convert.checks.findings import Findings
+from m3q.convert.checks.structure import check_structure
+from m3q.convert.decoded import draft_decoded
+from m3q.convert.draft import Naming
+from m3q.convert.native import draft_native
+from m3q.convert.survey import Survey
+from m3q.formats import nvfp4
+from m3q.models.inventory import split_name
+from m3q.models.model import Model
+from tests import real, runs, tiny
+
+
+def model_of(config, specs):
+    survey = Survey.of(config, specs)
+    tensors = {name: StoredTensor(spec, Path("shard"), place) for place, (name, spec) in enumerate(specs.items())}
+    return Model(
+        Checkpoint(Path(), config, tensors), survey.family, survey.architecture, survey.inventory.require_sound()
+    )
+
+
+def checked(survey):
+    check_structure(survey, findings := Findings())
+    return findings
+
+
+def modules(names):
+    return {split_name(name)[0] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("MiniMax-M2.7", "fp8"),
+        ("MiniMax-M3", None),
+        ("MiniMax-M3-MXFP8", "mxfp8"),
+        ("MiniMax-M3.1-Flash", "compressed-tensors"),  # vLLM 0.33 misreads its own declaration
+    ],
+)
+def test_official_checkpoints_verify_and_keep_every_tensor_and_field(shared, name, method):
+    config, specs = real.real_config(shared, name), real.real_specs(shared, name)
+    assert checked(Survey.of(config, specs)).problems == []
+
+    draft = draft_native(Naming(model_of(config, specs), drops_vision=False))
+    assert draft.survey.specs == specs
+    assert checked(draft.survey) == Findings()
+    assert draft.config.get("quantization_config", {}).get("quant_method") == method
+    assert config.get("text_config", {}).items() <= draft.config.get("text_config", {}).items()
+
+
+def test_published_quant_maps_onto_the_official_inventory_with_nothing_left_over(shared):
+    config, specs = real.published(shared)
+    model, official = model_of(config, specs), real.real_specs(shared, "MiniMax-M3")
+    assert len(model.inventory.duplicates) == 1 + 519
+    assert draft_decoded(Naming(model, drops_vision=False)).survey.specs == official
+
+    draft = draft_native(Naming(model, drops_vision=False))
+    assert modules(draft.survey.specs) == modules(official)
+    assert draft.survey.total_bytes == sum(
+        s.nbytes for name, s in specs.items() if name not in model.inventory.duplicates
+    )
+    assert checked(draft.survey).problems == []
+    assert draft.config["quantization_config"]["extra_config"].keys() <= modules(official)
+
+    text_only = draft_native(Naming(model, drops_vision=True)).survey
+    assert modules(text_only.specs) == {
+        m.removeprefix("language_model.") for m in modules(official) if m.startswith("language")
+    }
+    assert checked(text_only).problems == []
+
+
+def test_official_config_is_restored_from_a_transformers_resave(shared, tmp_path):
+    from transformers import AutoConfig
+
+    official = real.real_config(shared, "MiniMax-M3")
+    del official["auto_map"]
+    (tmp_path / "config.json").write_text(json.dumps(official))
+    resaved = json.loads(AutoConfig.from_pretrained(tmp_path).to_json_string())
+    assert "moe_layer_freq" not in resaved["text_config"]
+    restored = Naming(model_of(resaved, real.real_specs(shared, "MiniMax-M3")), drops_vision=False).config()
+    assert official["text_config"].items() <= restored["text_config"].items()
+    del official["vision_config"]["model_type"]
+    assert official["vision_config"].items() <= restored["vision_config"].items()
+
+
+def test_nvidias_own_m2_config_verifies_against_its_layout(shared):
+    config, specs = real.real_config(shared, "nvidia-MiniMax-M2.7-NVFP4"), {}
+    for name, spec in real.real_specs(shared, "MiniMax-M2.7").items():
+        module, suffix = split_name(name)
+        if ".experts." in name and suffix == "weight":
+            parts = nvfp4.MODELOPT.layout(spec.shape, {}) | {"input_scale": nvfp4.MODELOPT.scalar}
+            specs |= {f"{module}.{part}": layout for part, layout in parts.items()}
+        elif suffix == "weight":
+            specs[name] = type(spec)(spec.dtype.replace("F8_E4M3", "BF16"), spec.shape)
+    assert checked(Survey.of(config, specs)) == Findings()
+
+
+def test_commands_read_a_full_size_checkpoint_by_its_headers(shared, tmp_path):
+    config, specs = real.published(shared)
+    folder = real.write_hollow(tmp_path / "published", config, specs)
+    tiny.tokenizer().save_pretrained(folder)
+    problems = runs.verify(folder, "--headers-only", status=1)["problems"]
+    assert len(problems) < 40 and all("m3q convert" in problem for problem in problems)
+    report = json.loads(runs.command("inspect", folder, "--json").stdout)
+    assert (report["tensors"], report["layout"]) == (68372, "transformers")
+    assert 4.0e9 < report["bytes_by_role"]["second copies"] < 4.2e9

@@ -1,0 +1,68 @@
+"""The real MiniMax checkpoints, as far as their configs and tensor inventories tell."""
+
+import json
+import math
+import random
+
+from m3q.configs.scheme import Scheme
+from m3q.formats import gptq
+from m3q.formats.spec import TensorSpec
+
+
+def real_tensors(shared, name):
+    inventory = json.loads((shared / "minimax/tensors" / f"{name}.json").read_text())
+    tensors = {
+        pattern["name"].format(L=layer, E=expert): pattern
+        for pattern in inventory["patterns"]
+        for layer in pattern["layers"] or [None]
+        for expert in range(pattern["experts"] or 1)
+    }
+    assert len(tensors) == inventory["total_tensors"]
+    return tensors
+
+
+def real_config(shared, name):
+    return json.loads((shared / "minimax/configs" / f"{name}.json").read_text())
+
+
+def real_specs(shared, name):
+    return {key: TensorSpec(t["dtype"], tuple(t["shape"])) for key, t in real_tensors(shared, name).items()}
+
+
+def published(shared):
+    """The config and headers of the published 3.2-bit M3. Its widths are not known, so they are drawn."""
+    section = real_config(shared, "published-3.2bit.quantization_config.excerpt")
+    section["extra_config"] = {key: entry for key, entry in section["extra_config"].items() if "*" in key}
+    specs = {}
+    for name, pattern in real_tensors(shared, "published-3.2bit").items():
+        module, _, suffix = name.rpartition(".")
+        if suffix in ("qweight", "qzeros", "scales"):
+            bits = (
+                random.Random(module.replace("up_proj", "gate_proj")).choice([2, 3, 4, 8]) if ".experts." in name else 4
+            )
+            shape = (pattern["out_features"], pattern["in_features"])
+            specs[name] = gptq.layout(shape, Scheme(bits, 128))[suffix]
+            section["extra_config"][module] = {"bits": bits}
+        else:
+            specs[name] = TensorSpec(pattern["dtype"] or "F32", tuple(pattern["shape"]))
+    return real_config(shared, "MiniMax-M3") | {"quantization_config": section}, specs
+
+
+def write_hollow(folder, config, specs, shards=40):
+    """A checkpoint of full size in sparse files, which take no disk."""
+    folder.mkdir()
+    names, shard_of = list(specs), {}
+    size = math.ceil(len(names) / shards)
+    for start in range(0, len(names), size):
+        header, end, shard = {}, 0, f"part-{start:06d}.safetensors"
+        for name in names[start : start + size]:
+            spec = specs[name]
+            header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [end, end := end + spec.nbytes]}
+            shard_of[name] = shard
+        text = json.dumps(header).encode()
+        with (folder / shard).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
