@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.generate import CONFIGS, write_random_windows
-from benchmarks.watch import watch_quantize
+from benchmarks.watch import watch
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 
 LAYERS = 2
@@ -25,7 +25,9 @@ def main() -> None:
         if not args.source:  # in its own process, which gives the GPU back
             subprocess.run([sys.executable, "-m", "benchmarks.generate", args.family, source], check=True)
         windows = write_random_windows(scratch / "windows.jsonl", 128, 2048)
-        run = watch_quantize(source, "--bits", 3.2, "--calib", windows, "-o", scratch / "output", "--debug", gpu=True)
+        run = watch(
+            "quantize", source, "--bits", 3.2, "--calib", windows, "-o", scratch / "output", "--debug", gpu=True
+        )
         layer = Manifest.load(scratch / "output" / MANIFEST_FILE).layers["1"]
 
     report = {

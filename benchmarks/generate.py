@@ -2,13 +2,22 @@
 
 import argparse
 import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
-from m3q.checkpoint.writer import shard_name, write_index, write_shard
+from m3q.checkpoint.writer import shard_name, stream_shard, write_index, write_shard
+from m3q.configs.auto_round import MIXED, auto_round_config
+from m3q.configs.scheme import PLAIN, UNQUANTIZED, Scheme
+from m3q.formats import gptq
+from m3q.formats.spec import DTYPES, TensorSpec
 from m3q.models.roles import DENSE_KINDS, Kind, Role
 from m3q.models.table import family_of
 
@@ -85,6 +94,52 @@ def generate(folder: Path, config: dict[str, Any]) -> Path:
             write.result()
     write_index(folder, shards)
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_hollow_shard(path: Path, specs: Mapping[str, TensorSpec]) -> None:
+    """A shard of full size in a sparse file, which takes no disk."""
+    header, end = {}, 0
+    for name, spec in specs.items():
+        header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [end, end := end + spec.nbytes]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+def generate_packed(folder: Path, config: dict[str, Any], bits: Callable[[Role], int], hollow: bool = False) -> Path:
+    """An AutoRound checkpoint of random codes, with `bits(role)` for each expert and dense matrix."""
+    family, schemes, zeros, layers = family_of(config), {}, {}, defaultdict(dict)
+    for role, shape in family.architecture(config).shapes().items():
+        parts = {"weight": TensorSpec("F32" if role.kind is Kind.ROUTER else "BF16", shape)}
+        if role.kind in DENSE_KINDS | {Kind.EXPERT} and bits(role) < UNQUANTIZED:
+            schemes[family.name_of(role)] = scheme = Scheme(bits(role), 128)
+            zeros[family.tensor_name(role, "qzeros")], parts = (shape, scheme), gptq.layout(shape, scheme)
+        elif role.layer is not None and len(shape) == 2:
+            schemes[family.name_of(role)] = PLAIN
+        layers[role.layer] |= {family.tensor_name(role, suffix): spec for suffix, spec in parts.items()}
+
+    @cache
+    def random(spec: TensorSpec) -> torch.Tensor:
+        return torch.rand(spec.shape).mul_(2**31 if spec.dtype == "I32" else 1).to(DTYPES[spec.dtype])
+
+    folder.mkdir(exist_ok=True)
+    specs = {name: spec for layer in layers.values() for name, spec in layer.items()}
+    shards = {shard_name(place, len(layers)): layer for place, layer in enumerate(layers.values())}
+    for shard, layer in shards.items():
+        if hollow:
+            write_hollow_shard(folder / shard, layer)
+        else:
+            stream_shard(
+                folder / shard, layer, lambda n: gptq.symmetric_zeros(*zeros[n]) if n in zeros else random(specs[n])
+            )
+    write_index(folder, list(shards))
+    declared = {"quantization_config": auto_round_config(MIXED, schemes, family.layers_prefix)}
+    official = family.serving.official_config(config) | {"architectures": [family.serving.model_class]}
+    (folder / "config.json").write_text(json.dumps(official | declared))
+    Tokenizer(WordLevel({"end": 0}, "end")).save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
     return folder
 
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.generate import generate, m2_config, write_random_windows
-from benchmarks.watch import watch_quantize
+from benchmarks.watch import watch
 
 # A layer is 50 MB in F32, so that holding twenty would show beside the libraries' own 500 MB.
 SIZES = {
@@ -27,7 +27,7 @@ def peak_bytes(layers: int, *more_flags: object) -> int:
         source = generate(scratch / "source", m2_config(layers, **SIZES))
         windows = write_random_windows(scratch / "windows.jsonl", 16, 512, SIZES["vocab_size"])
         flags = "--bits", 3.2, "--device", "cpu", "--calib", windows, "-o", scratch / "output"
-        return watch_quantize(source, *flags, *more_flags).host_bytes
+        return watch("quantize", source, *flags, *more_flags).host_bytes
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from m3q.checkpoint.source import Source
 from m3q.models.inventory import is_stack, split_name
 from m3q.models.model import Model
 
@@ -26,6 +27,18 @@ def swap_in(model: Any, checkpoint: Path) -> None:
                 matrix.copy_(quantized.weight(role._replace(expert=number)))
         else:
             parameter.copy_(quantized.weight(role))
+
+
+@torch.no_grad()
+def swap_in_plain_rounding(model: Any, target: str) -> None:
+    """Overwrite every weight with the source's, the experts through compressed-tensors' rounding."""
+    from benchmarks.fp4_peer import PlainRounding  # the demo runs without that library
+
+    swap_in(model, Source.locate(model.name_or_path).folder)
+    peer = PlainRounding(target)
+    for stack in (parameter for parameter in model.parameters() if parameter.ndim == 3):
+        for matrix in stack:
+            matrix.copy_(peer.decompress(peer.compress(matrix.bfloat16())))
 
 
 @torch.no_grad()

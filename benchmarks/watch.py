@@ -1,4 +1,4 @@
-"""Run the real `m3q quantize` command, and watch it from outside."""
+"""Run the real `m3q` command, and watch it from outside."""
 
 import json
 import subprocess
@@ -24,14 +24,14 @@ class Watched:
         return next(seconds for seconds, line in self.lines if line.startswith(prefix))
 
 
-def watch_quantize(*arguments: object, gpu: bool = False) -> Watched:
+def watch(*arguments: object, gpu: bool = False) -> Watched:
     if gpu:
         import pynvml
 
         pynvml.nvmlInit()
         card = pynvml.nvmlDeviceGetHandleByIndex(0)
         idle = pynvml.nvmlDeviceGetMemoryInfo(card).used
-    command = [sys.executable, "-m", "m3q", "quantize", "--json", *map(str, arguments)]
+    command = [sys.executable, "-m", "m3q", *map(str, arguments), "--json"]
     watched, started = Watched(), time.perf_counter()
     child = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -50,5 +50,5 @@ def watch_quantize(*arguments: object, gpu: bool = False) -> Watched:
     watched.wall_s, watched.cpu_s = time.perf_counter() - started, sum(child.cpu_times()[:2])
     watched.result = json.loads(child.stdout.read() or "{}")
     if child.wait():
-        raise SystemExit(f"m3q quantize failed: {watched.result}")
+        raise SystemExit(f"m3q {arguments[0]} failed: {watched.result}")
     return watched

@@ -4,6 +4,8 @@ import json
 import math
 import random
 
+from benchmarks.generate import write_hollow_shard
+from m3q.checkpoint.writer import write_index
 from m3q.configs.scheme import Scheme
 from m3q.formats import gptq
 from m3q.formats.spec import TensorSpec
@@ -51,18 +53,10 @@ def published(shared):
 def write_hollow(folder, config, specs, shards=40):
     """A checkpoint of full size in sparse files, which take no disk."""
     folder.mkdir()
-    names, shard_of = list(specs), {}
-    size = math.ceil(len(names) / shards)
-    for start in range(0, len(names), size):
-        header, end, shard = {}, 0, f"part-{start:06d}.safetensors"
-        for name in names[start : start + size]:
-            spec = specs[name]
-            header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [end, end := end + spec.nbytes]}
-            shard_of[name] = shard
-        text = json.dumps(header).encode()
-        with (folder / shard).open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(8 + len(text) + end)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    names, size = list(specs), math.ceil(len(specs) / shards)
+    parts = {f"part-{start:06d}.safetensors": names[start : start + size] for start in range(0, len(names), size)}
+    for shard, held in parts.items():
+        write_hollow_shard(folder / shard, {name: specs[name] for name in held})
+    write_index(folder, list(parts))
     (folder / "config.json").write_text(json.dumps(config))
     return folder

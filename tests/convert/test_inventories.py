@@ -1,6 +1,7 @@
 """The name maps and the checks, over the complete inventories of the real checkpoints."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -103,8 +104,10 @@ def test_nvidias_own_m2_config_verifies_against_its_layout(shared):
     assert checked(Survey.of(config, specs)) == Findings()
 
 
-def test_commands_read_a_full_size_checkpoint_by_its_headers(shared, tmp_path):
+def test_commands_read_a_full_size_checkpoint_by_its_headers(shared, tmp_path, request):
     config, specs = real.published(shared)
+    # pytest keeps old folders, and 190 GB of holes would surprise whatever copies them.
+    request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     folder = real.write_hollow(tmp_path / "published", config, specs)
     tiny.tokenizer().save_pretrained(folder)
     problems = runs.verify(folder, "--headers-only", status=1)["problems"]

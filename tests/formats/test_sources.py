@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from m3q.formats import nvfp4
+from m3q.formats import fp4
 from m3q.formats.block_fp8 import BlockFp8
 from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.spec import TensorSpec
@@ -46,7 +46,7 @@ def test_fp4_codes_decode_as_compressed_tensors_decodes_them():
     helpers = pytest.importorskip("compressed_tensors.compressors.nvfp4.helpers")
     every_byte = torch.arange(256, dtype=torch.uint8).view(8, 32)
     expected = helpers.unpack_fp4_from_uint8(every_byte, 8, 64, dtype=torch.float32)
-    assert torch.equal(nvfp4.decode_e2m1(every_byte), expected)
+    assert torch.equal(fp4.decode(every_byte, torch.ones(8, 1)), expected)
 
 
 @pytest.mark.parametrize("scalar_shape", [(), (1,)])
