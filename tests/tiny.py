@@ -9,7 +9,7 @@ import string
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 VOCABULARY = 288
 CHAT_TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -137,25 +137,28 @@ def _auto_class(config):
     return AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
 
 
+def _config(folder):
+    config = AutoConfig.from_pretrained(folder)
+    if config.model_type == "minimax_m2":  # older transformers ignore M2's rotary_dim, which MiniMax's own code follows
+        config.rope_parameters.setdefault("partial_rotary_factor", _COMMON["rotary_dim"] / _COMMON["head_dim"])
+    return config
+
+
 def load(folder):
     """transformers' own reading of an unquantized checkpoint, in F32."""
     config = json.loads((folder / "config.json").read_text())
     model, report = _auto_class(config).from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder, config=_config(folder), dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model.eval()
 
 
 def build(folder, config, steps=40):
-    from transformers import AutoConfig
-
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(0)
-    model = _auto_class(config).from_config(
-        AutoConfig.from_pretrained(folder), dtype=torch.float32, experts_implementation="eager"
-    )
+    model = _auto_class(config).from_config(_config(folder), dtype=torch.float32, experts_implementation="eager")
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.uniform_(16.16, 16.26)  # as in M3.1-Flash, where BF16 would erase the differences

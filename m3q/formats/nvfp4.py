@@ -79,13 +79,9 @@ class Nvfp4:
             self.global_scale: self.stored(weight.global_scale),
         }
 
-    def weight(self, parts: Mapping[str, torch.Tensor]) -> Fp4Weight:
-        overall = parts[self.global_scale].reshape(())
-        scale_bytes = parts["weight_scale"].view(torch.uint8)
-        return Fp4Weight(parts[self.codes], scale_bytes, 1 / overall if self.divides else overall, SCALING)
-
     def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        return self.weight(parts).decode(torch.bfloat16)
+        scales, overall = parts["weight_scale"].float(), parts[self.global_scale].reshape(())
+        return fp4.decode(parts[self.codes], scales / overall if self.divides else scales * overall).bfloat16()
 
 
 COMPRESSED_TENSORS = Nvfp4("NVFP4", "weight_packed", "weight_global_scale", "input_global_scale", divides=True)

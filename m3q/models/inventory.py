@@ -168,7 +168,7 @@ def _checked(
         known = ", ".join(storage.name for storage in candidates)
         raise InputError(f"{module} is incomplete, or in none of these formats: {known}. Found: {found}.")
     layout = storage.layout(shape, parts)
-    if absent := min(layout.keys() - parts.keys(), default=None):
+    if absent := next((suffix for suffix in layout if suffix not in parts), None):
         raise InputError(f"{module}.{absent} is missing, and {storage.name} weights need it. {_RESTORE}")
     for suffix in sorted(parts):
         if suffix not in layout:

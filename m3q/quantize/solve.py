@@ -29,6 +29,9 @@ def solve(costs: Mapping[int, LayerCosts], bits: float, mix: Mix) -> dict[int, L
     if mix is Mix.LAYER:
         items, sizes = table.sum((1, 2), keepdims=True), np.ones((len(layers), 1, 1), dtype=int)
     else:
+        if bits >= WIDTHS[1]:  # only evidence may condemn an expert to the narrowest width
+            unreached = np.array([costs[layer].tokens for layer in layers]) == 0
+            table[..., 0] += unreached[:, None] * table.sum()
         items, sizes = table, np.broadcast_to(_PART_SIZES[:, None], table.shape[:3])
     capacity = math.floor(bits * sizes.sum() + 1e-9)  # 3.2 is not exact in binary
     choice = cheapest_choice(items.reshape(-1, len(WIDTHS)), np.outer(sizes, WIDTHS), capacity)

@@ -9,11 +9,16 @@ from auto_round import AutoRound
 from tests import tiny
 
 source, output = map(Path, sys.argv[1:])
+model = tiny.load(source)
+# Given any layer_config, auto-round 0.16.1 fails on M3's renaming rules.
+widths = (
+    {"ignore_layers": "indexer"} if hasattr(model.config, "text_config") else {"layer_config": {"experts": {"bits": 3}}}
+)
 peer = AutoRound(
-    tiny.load(source),
+    model,
     tiny.tokenizer(),
     scheme="W4A16",
-    layer_config={"experts": {"bits": 3}, "indexer": {"bits": 16}},
+    **widths,
     iters=0,
     disable_opt_rtn=True,
     device_map="cpu",

@@ -25,8 +25,7 @@ def test_bf16_is_what_auto_round_decodes_and_transformers_loads_it(made, family)
         if name in found:
             assert torch.equal(found[name], expected.to(found[name].dtype)), name
     expected, found = (runs.logits(folder).log_softmax(-1) for folder in (made(family, None), decoded))
-    kl = (expected.exp() * (expected - found)).sum(-1).mean().item()
-    assert kl == pytest.approx(runs.kl_from_source(made(family, None), packed), rel=0.1)
+    assert 0 < (expected.exp() * (expected - found)).sum(-1).mean() < 0.01
     verify(decoded, "--source", packed)
     verify(decoded, "--source", made(family, None))
 

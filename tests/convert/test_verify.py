@@ -31,7 +31,7 @@ def rename(old, new):
 
 
 def fill(name, value):
-    return lambda tensors: tensors[name].view(torch.uint8).view(-1)[-tensors[name].itemsize :].fill_(value)
+    return lambda tensors: tensors[name].view(-1).view(torch.uint8)[-tensors[name].itemsize :].fill_(value)
 
 
 def unquantize_indexer(tensors):

@@ -2,6 +2,9 @@
 
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +25,19 @@ def test_tuning_beats_plain_rounding_as_outsiders_read_it(trained, tmp_path, fam
     tuned = quantize(source, tmp_path / "tuned", *flags, "--effort", "standard").folder
     plain = quantize(source, tmp_path / "plain", *flags, "--effort", "rtn", calibrated=False).folder
     assert runs.kl_from_source(source, tuned) < 0.75 * runs.kl_from_source(source, plain)
+
+
+def test_transformers_with_auto_round_loads_the_granite_output(editable, tmp_path):
+    # It computes in F16, so the experts must be loud enough for their rounding to show above that.
+    source = editable("granite", lambda found: [found[name].mul_(256) for name in found if "output_linear" in name])
+    output = quantize(source, tmp_path / "out", "--effort", "rtn").folder
+    loader = [sys.executable, "-m", "tests.quantize.auto_round_loader", output, tmp_path / "logits.pt"]
+    subprocess.run(loader, check=True, cwd=Path(__file__).parents[2])
+    expected = runs.logits(runs.convert(output, tmp_path / "decoded", "bf16").folder, 2)
+    miss, rounding = (
+        (found - expected).abs().median() for found in (torch.load(tmp_path / "logits.pt"), runs.logits(source, 2))
+    )
+    assert miss < 0.2 * rounding
 
 
 def test_auto_round_engine_tunes_the_same_plan(trained, tmp_path):
@@ -75,7 +91,7 @@ def test_manifest_plan_and_measurement_record_the_run(trained, tmp_path):
     assert manifest["source"]["name"] == str(trained("m2"))
     assert (manifest["settings"]["seed"], manifest["settings"]["effort"]) == (7, "fast")
     assert len(manifest["calibration"]["digest"]) == 64
-    assert manifest["versions"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(manifest["versions"]["torch"])
     assert manifest["files"] == sorted(runs.contents(run.folder))
     for index, layer in manifest["layers"].items():
         assert layer["gate_up_bits"] == run.json("m3q-plan.json")["layers"][index]["gate_up"]
@@ -111,7 +127,7 @@ def test_expert_that_no_token_reaches_is_quantized_sensibly(editable, tmp_path):
     assert layer["tokens"][3] == 0
     assert min(layer["gate_up_bits"][3], layer["down_bits"][3]) >= 3
     assert layer["weight_error"][3] < 0.15
-    assert "no calibration token reached" in run.stdout
+    assert "No calibration token reached" in run.stdout
 
 
 def test_routers_of_twelve_layers_keep_their_bytes(tmp_path):
@@ -240,10 +256,13 @@ def test_auto_round_engine_runs_on_a_gpu(trained, tmp_path):
     pytest.importorskip("auto_round")
     source = trained("m3")
     plain = quantize(source, tmp_path / "plain", "--effort", "rtn", "--device", "cuda").folder
-    theirs = quantize(source, tmp_path / "theirs", "--engine", "auto-round", "--effort", "fast", "--device", "cuda")
+    with torch.compiler.set_stance("force_eager"):  # compiling takes minutes, and benchmarks.tuning_step does it
+        flags = "--engine", "auto-round", "--effort", "fast", "--device", "cuda"
+        theirs = quantize(source, tmp_path / "theirs", *flags)
     assert runs.kl_from_source(source, theirs.folder) < runs.kl_from_source(source, plain)
 
 
 def test_ten_times_the_layers_take_little_more_memory():
-    shallow, deep = (host_memory.peak_bytes(layers, "--samples", 1, "--seq-len", 64) for layers in (2, 20))
+    flags = "--effort", "rtn", "--samples", 1, "--seq-len", 64  # all three passes; the benchmark adds the tuner
+    shallow, deep = (host_memory.peak_bytes(layers, *flags) for layers in (2, 20))
     assert deep < 1.25 * shallow

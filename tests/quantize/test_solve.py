@@ -61,6 +61,12 @@ def test_unreached_expert_is_treated_as_an_average_one():
     assert gate_up[0] > min(gate_up[1:4])
 
 
+def test_unreached_expert_escapes_the_narrowest_width_even_in_a_cheap_layer():
+    costs = {0: layer_costs([1] * 4, [1] * 4, [0, 999, 999, 999]), 1: layer_costs([99] * 4, [99] * 4, [999] * 4)}
+    gate_up, down = solve(costs, 3, Mix.EXPERT)[0]
+    assert (gate_up, down[0]) == ((3, 2, 2, 2), 3)
+
+
 def test_one_very_costly_expert_does_not_widen_its_neighbours():
     costs = {layer: layer_costs([2] * 31 + [last], [1] * 32, [999] * 32) for layer, last in enumerate([2, 2, 2, 5000])}
     gate_up = solve(costs, 3.2, Mix.EXPERT)[3].gate_up

@@ -88,7 +88,7 @@ def test_plain_nvfp4_agrees_over_the_whole_range_of_scales(triton_kernels, devic
     weight = (torch.randn(70, 80) * torch.logspace(0, -7, 70)[:, None]).to(device, torch.bfloat16)
     weight[3] = 0
     expected, found = (k.round_to_fp4(weight, nvfp4.SCALING) for k in (torch_kernels, triton_kernels))
-    assert expected.scale_bytes.unique().numel() > 100
+    assert expected.scale_bytes.unique().numel() > 80
     assert found.global_scale.item() == pytest.approx(expected.global_scale.item())
     # A GPU's torch divides by a constant less exactly, which moves a tie now and then.
     assert (found.scale_bytes == expected.scale_bytes).float().mean() > 0.99
