@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 # Compiling every module of torch and transformers takes longer than installing them.
 INSTALL := $(BIN)/pip install -q --no-compile
 TORCH := torch==2.13.0
+VLLM_VERSIONS := 0.33.0 0.35.0
 
-.PHONY: demo test lint format
+.PHONY: demo test test-vllm lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/m3q quantize --bits 3.2 -o demo-output
@@ -13,6 +14,13 @@ demo: $(VENV)/.installed
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+# Each vLLM pins its own transformers and compressed-tensors, so each has its own environment.
+test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
+
+test-vllm-%:
+	$(MAKE) VENV=.venv-vllm-$* VLLM=$* .venv-vllm-$*/.installed-vllm
+	.venv-vllm-$*/bin/python -m pytest -q tests/vllm
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -43,3 +51,9 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.torch
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
 	$(INSTALL) -e '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-vllm: pyproject.toml tests/vllm/kernels/pyproject.toml tests/vllm/requirements.py | $(VENV)/.torch
+	$(INSTALL) --no-deps vllm==$(VLLM)
+	$(BIN)/python tests/vllm/requirements.py > $(VENV)/vllm-requirements.txt
+	$(INSTALL) --no-warn-conflicts $(TORCH) pytest -r $(VENV)/vllm-requirements.txt -e . -e tests/vllm/kernels
+	touch $@

@@ -6,7 +6,6 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
@@ -17,9 +16,9 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import MiniMaxM3VLForCausalLM, MiniMaxM3VLTextConfig, PreTrainedTokenizerFast
-from triton.testing import do_bench
 
 from benchmarks.generate import generate, m3_config
+from benchmarks.timing import ceilings, seconds
 from m3q.configs.scheme import Scheme
 from m3q.formats.integer import round_to_nearest
 from m3q.models.model import Model
@@ -38,17 +37,6 @@ M3 = family_of(m3_config(1)).architecture(m3_config(1))
 WINDOWS, LENGTH, TOP_K = 8, 2048, 4
 VOCABULARY, PEER_STEPS = 1024, 12
 SCHEME = Scheme(3, 128)
-
-
-def seconds(work: Callable[[], object]) -> float:
-    return do_bench(work, warmup=100, rep=500, return_mode="median") / 1e3
-
-
-def ceilings() -> tuple[float, float]:
-    """This card's FLOP/s in BF16, and bytes a second in a copy, read plus written."""
-    matrix = torch.randn(8192, 8192, device=CUDA, dtype=torch.bfloat16)
-    block, copy = torch.randn(2, 2**28, device=CUDA)
-    return 2 * 8192**3 / seconds(lambda: matrix @ matrix), 2 * block.nbytes / seconds(lambda: copy.copy_(block))
 
 
 def m3q_step(kernels: ModuleType, tokens: int) -> float:

@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class CheckError(Exception):
     """A result failed its own check, and was not published. The exit status is 1."""
+
+
+def with_count(names: list[str]) -> str:
+    return f"{names[0]} (and {len(names) - 1:,} more like it)" if names[1:] else names[0]

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,12 @@ if not torch.cuda.is_available():
 # Test processes run side by side, and busy threads slow each other badly.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+RECIPES = {
+    "mixed": (),
+    "by layer": ("--mix", "layer", "--bits", 3.5, "--dense-bits", 16),
+    "by layer, dense 8": ("--mix", "layer", "--bits", 3.5),
+}
 
 
 def pytest_runtest_setup(item):
@@ -62,3 +69,23 @@ def editable(trained, tmp_path):
         return folder
 
     return copy_of
+
+
+@pytest.fixture(scope="session")
+def made(trained, tmp_path_factory):
+    """`made("m3", "mixed")` is a `quantize` output, and `made("m3", "mixed", target, *flags)` its conversion.
+
+    With None for the recipe, the source itself is converted. Do not change the folders.
+    """
+    from tests import runs
+
+    @cache
+    def folder_of(family, recipe, *conversion):
+        output = tmp_path_factory.mktemp("made") / "out"
+        if conversion:
+            return runs.convert(folder_of(family, recipe), output, *conversion).folder
+        if recipe is None:
+            return trained(family)
+        return runs.quantize(trained(family), output, "--effort", "rtn", *RECIPES[recipe], calibrated=False).folder
+
+    return folder_of

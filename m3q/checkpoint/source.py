@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from m3q.checkpoint.reader import INDEX_FILE, SINGLE_SHARD, Checkpoint
+from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, SINGLE_SHARD, Checkpoint
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
 from m3q.configs.paths import user_path
 from m3q.configs.stored import read_json
@@ -33,6 +33,14 @@ class Source:
             raise InputError(f"{text}: no such folder, and it is not a hub id such as MiniMaxAI/MiniMax-M3.")
         folder = _snapshot(hub_id["repo"], pinned_revision or hub_id["revision"], (*FOREIGN_WEIGHTS, ".safetensors"))
         return cls(hub_id["repo"], folder, revision=folder.name)
+
+    @classmethod
+    def cached(cls, repo: str, revision: str | None) -> "Source | None":
+        """What the hub's cache holds of a model, with no network."""
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(repo, CONFIG_FILE, revision=revision) if _HUB_ID.fullmatch(repo) else None
+        return cls(repo, Path(config).parent, Path(config).parent.name) if isinstance(config, str) else None
 
     def fingerprint(self) -> str:
         return self.revision or Checkpoint.open(self.folder).fingerprint()
@@ -80,10 +88,13 @@ class Source:
 
 
 def _snapshot(repo: str, revision: str | None, skipped: tuple[str, ...]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repo, revision=revision, ignore_patterns=[f"*{end}" for end in skipped]))
+        patterns = [f"*{end}" for end in skipped]
+        # Some releases list a commit's files over the network even when offline.
+        offline = constants.HF_HUB_OFFLINE
+        return Path(snapshot_download(repo, revision=revision, ignore_patterns=patterns, local_files_only=offline))
     except errors.GatedRepoError as error:
         raise InputError(f"{repo} is gated. Accept its terms on the hub, then set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

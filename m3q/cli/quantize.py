@@ -85,6 +85,6 @@ def _summary(folder: Path, manifest: Manifest, seconds: float) -> Outcome:
         *size_lines(manifest),
         *note_lines(manifest),
         f"Next: {next_command}",
-        "(Convert it first: stock vLLM misreads this folder, and so does transformers for MiniMax models.)",
+        "(Or `m3q serve` it as it is. Without m3q's plugin, vLLM misreads this folder.)",
     ]
     return Outcome(size_data(folder, manifest) | {"seconds": seconds, "next": next_command}, "\n".join(lines))

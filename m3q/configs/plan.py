@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +42,18 @@ class Plan:
 
     def save(self, path: Path) -> None:
         PLAN_FORMAT.write(path, self.to_json())
+
+    @classmethod
+    def even(cls, bits: float, group_size: int, dense_bits: int, moe_layers: tuple[int, ...], experts: int) -> "Plan":
+        """The two widths around `bits`, taking turns, for when nothing is known of the experts."""
+        low = max(width for width in WIDTHS[:-1] if width <= bits)
+        high = WIDTHS[WIDTHS.index(low) + 1]
+        raised = [int(count * (bits - low) / (high - low) + 1e-9) for count in range(len(moe_layers) * experts + 1)]
+        widths = tuple(high if after > before else low for before, after in pairwise(raised))
+        shares = (widths[start : start + experts] for start in range(0, len(widths), experts))
+        return cls(
+            group_size, dense_bits, {index: LayerWidths(w, w) for index, w in zip(moe_layers, shares, strict=True)}
+        )
 
     @classmethod
     def load(cls, path: Path, moe_layers: tuple[int, ...], experts: int) -> "Plan":

@@ -39,11 +39,7 @@ def manifest_of(
     if choices := sum(report.get("routing_choices", 0) for report in reports):
         changed = sum(report.get("routing_changed", 0) for report in reports)
         notes.append(f"BF16 routers change {changed:,} of {choices:,} routing choices ({changed / choices:.3%}).")
-    lacks_tower = (
-        survey.family.vision
-        and survey.family.serving.model_class != survey.family.vision.text_only_class
-        and not survey.vision_tensors
-    )
+    options = survey.family.serve_options(has_tower=bool(survey.vision_tensors))
     made_with = (
         {} if not earlier or reports else {**(earlier.conversion or {}).get("made_with", {}), **earlier.settings}
     )
@@ -65,7 +61,7 @@ def manifest_of(
             "quant_method": quantization_section(draft.config).get("quant_method"),
             "format": draft.why,
             "needs_plugin": bool(findings.plugin_reason),
-            "serve_flags": [*survey.family.serving.flags, *(["--language-model-only"] if lacks_tower else [])],
+            "serve_flags": [word for option in options for word in option],
             "notes": notes,
         },
     )

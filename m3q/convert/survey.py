@@ -16,7 +16,7 @@ from m3q.models.architecture import Architecture
 from m3q.models.family import Family
 from m3q.models.inventory import Inventory, StoredWeight, take_inventory
 from m3q.models.roles import DOWN, GATE, Kind, Role
-from m3q.models.table import family_of
+from m3q.models.table import family_of, served_family
 
 
 class Method(NamedTuple):
@@ -44,9 +44,7 @@ class Survey:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> "Survey":
-        family = family_of(config)
-        if family.vision and config.get("architectures") == [family.vision.text_only_class]:
-            family = family.text_only()
+        family = served_family(config)
         return cls(config, specs, family, family.architecture(config), take_inventory(family, config, specs))
 
     @classmethod

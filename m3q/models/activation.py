@@ -14,6 +14,10 @@ class Activation:
     beta: float = 0.0
     limit: float = math.inf
 
+    @property
+    def numbers(self) -> tuple[float, float, float]:
+        return float(self.alpha), float(self.beta), float(self.limit)
+
     def __call__(self, gate_up: torch.Tensor) -> torch.Tensor:
         gate, up = self._operands(gate_up)
         return gate * torch.sigmoid(self.alpha * gate) * up

@@ -82,6 +82,11 @@ class Family:
         is_bare = role.kind is Kind.ROUTER and role.part == "bias"
         return self.name_of(role) if is_bare else f"{self.name_of(role)}.{suffix}"
 
+    def serve_options(self, has_tower: bool) -> list[tuple[str, ...]]:
+        """Those of `vllm serve` that do not depend on the machine."""
+        lacks_tower = self.vision and self.serving.model_class != self.vision.text_only_class and not has_tower
+        return [*self.serving.options, *([("--language-model-only",)] if lacks_tower else [])]
+
     def text_only(self) -> "Family":
         """The same family, with the names and class that are official for a checkpoint with no vision tower."""
         if not self.vision:

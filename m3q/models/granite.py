@@ -8,7 +8,7 @@ from m3q.models.activation import Activation
 from m3q.models.architecture import Architecture, attention_shapes, number_field, require_silu, size_field
 from m3q.models.family import COMMON_LAYER_NAMES, Family
 from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind, Role
-from m3q.models.serving import Serving
+from m3q.models.serving import Serving, parser_options
 
 
 def _architecture(config: Mapping[str, Any]) -> Architecture:
@@ -62,6 +62,6 @@ GRANITE = Family(
     },
     moe_block="block_sparse_moe",
     router="router",
-    serving=Serving("GraniteMoeForCausalLM", reads_every_spelling=True),
+    serving=Serving("GraniteMoeForCausalLM", reads_every_spelling=True, options=parser_options("granite")),
     stacks_experts=True,
 )

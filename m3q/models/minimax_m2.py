@@ -8,7 +8,7 @@ from m3q.models.activation import Activation
 from m3q.models.architecture import Architecture, attention_shapes, number_field, require_silu, section, size_field
 from m3q.models.family import COMMON_LAYER_NAMES, Family, Names
 from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind, Role
-from m3q.models.serving import Serving
+from m3q.models.serving import Serving, parser_options
 
 ROUTING_FIELDS = {"scoring_func": "sigmoid", "use_routing_bias": True}
 
@@ -102,6 +102,6 @@ MINIMAX_M2 = Family(
         official_config=lambda config: {**config, **rope_fields(config), **ROUTING_FIELDS},
         needed_fields=(*ROUTING_FIELDS, "rotary_dim"),
         block_name="mlp",
-        flags=("--reasoning-parser", "minimax_m2", "--enable-auto-tool-choice", "--tool-call-parser", "minimax_m2"),
+        options=parser_options("minimax_m2", "minimax_m2"),
     ),
 )

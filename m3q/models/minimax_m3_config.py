@@ -7,7 +7,7 @@ from m3q.models.architecture import number_field, section, size_field
 from m3q.models.minimax_m2 import ROUTING_FIELDS, rope_fields
 from m3q.models.minimax_m3_vision import DEFAULTS as _VISION_DEFAULTS
 from m3q.models.minimax_m3_vision import merging
-from m3q.models.serving import Config, Serving
+from m3q.models.serving import Config, Serving, parser_options
 
 # transformers builds these into its code, whatever the config says.
 _FIXED = {
@@ -113,8 +113,5 @@ M3_SERVING = Serving(
         "vision_config.img_token_compression_config",
         *sorted(f"text_config.{field}" for field in _TEXT_FIELDS),
     ),
-    flags=(
-        *("--block-size", "128", "--reasoning-parser", "minimax_m3"),
-        *("--enable-auto-tool-choice", "--tool-call-parser", "minimax_m3"),
-    ),
+    options=(("--block-size", "128"), *parser_options("minimax_m3", "minimax_m3")),
 )

@@ -28,4 +28,9 @@ class Serving:
     needed_fields: tuple[str, ...] = ()
     block_name: str = "block_sparse_moe"  # under which vLLM looks up the experts' quantization
     reads_every_spelling: bool = False
-    flags: tuple[str, ...] = ()
+    options: tuple[tuple[str, ...], ...] = ()  # of `vllm serve`: each a flag, and its value if it has one
+
+
+def parser_options(tools: str, reasoning: str | None = None) -> tuple[tuple[str, ...], ...]:
+    for_tools = ("--enable-auto-tool-choice",), ("--tool-call-parser", tools)
+    return (("--reasoning-parser", reasoning), *for_tools) if reasoning else for_tools

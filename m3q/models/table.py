@@ -19,3 +19,10 @@ def family_of(config: Mapping[str, Any]) -> Family:
             return family
     supported = ", ".join(f"{family.title} ({family.model_types[0]})" for family in FAMILIES)
     raise InputError(f"config.json has model_type {model_type!r}, which m3q cannot run. These work: {supported}.")
+
+
+def served_family(config: Mapping[str, Any]) -> Family:
+    """With the names that go with the config's model class."""
+    family = family_of(config)
+    is_text_only = family.vision and config.get("architectures") == [family.vision.text_only_class]
+    return family.text_only() if is_text_only else family

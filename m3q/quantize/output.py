@@ -14,22 +14,10 @@ from m3q.configs.scheme import PLAIN, Scheme
 from m3q.formats import gptq
 from m3q.formats.integer import QuantizedWeight
 from m3q.formats.spec import Shape
-from m3q.models.architecture import Architecture
 from m3q.models.model import Model
-from m3q.models.roles import DENSE_KINDS, DOWN, GATE, GATE_UP, UP, Kind, Role
+from m3q.models.planned import packed_schemes
+from m3q.models.roles import DENSE_KINDS, GATE, GATE_UP, UP, Kind, Role
 from m3q.tuning.grids import Rounded
-
-
-def packed_schemes(architecture: Architecture, plan: Plan) -> dict[Role, Scheme]:
-    """The scheme of each of the architecture's weights that the plan quantizes."""
-    schemes = {}
-    for role in architecture.shapes():
-        if role.layer is not None and role.expert is not None:
-            widths = plan.layers[role.layer]
-            schemes[role] = Scheme((widths.down if role.part == DOWN else widths.gate_up)[role.expert], plan.group_size)
-        elif role.kind in DENSE_KINDS and plan.dense_scheme:
-            schemes[role] = plan.dense_scheme
-    return schemes
 
 
 @dataclass(frozen=True)

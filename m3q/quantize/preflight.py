@@ -8,8 +8,8 @@ from m3q.errors import InputError
 from m3q.formats import gptq
 from m3q.formats.spec import Shape
 from m3q.models.model import Model
+from m3q.models.planned import packed_schemes
 from m3q.quantize.job import Job
-from m3q.quantize.output import packed_schemes
 from m3q.tuning.resources import require_room
 
 

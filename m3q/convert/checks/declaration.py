@@ -3,15 +3,15 @@
 from collections import defaultdict
 
 from m3q.configs.auto_round import AUTO_ROUND, MIXED
-from m3q.convert.checks.findings import CONVERT, Findings, with_count
+from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.dialects.auto_round import AutoRoundReading
 from m3q.convert.dialects.reading import Reading
 from m3q.convert.dialects.table import reading_of
-from m3q.convert.served import ServedModule, served_modules
 from m3q.convert.survey import UNQUANTIZED, Method, Survey
-from m3q.errors import InputError
+from m3q.errors import InputError, with_count
 from m3q.models.inventory import quantization_section, split_name
 from m3q.models.roles import Role
+from m3q.models.served import ServedModule, served_modules
 
 
 def check_declaration(survey: Survey, findings: Findings) -> None:

@@ -22,7 +22,3 @@ class Findings:
             yield
         except InputError as error:
             self.problems.append(str(error))
-
-
-def with_count(names: list[str]) -> str:
-    return f"{names[0]} (and {len(names) - 1:,} more like it)" if names[1:] else names[0]

@@ -10,8 +10,8 @@ from m3q.checkpoint.side_files import SideFiles
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.scheme import PLAIN, UNQUANTIZED, Number
-from m3q.convert.checks.findings import Findings, with_count
-from m3q.errors import InputError
+from m3q.convert.checks.findings import Findings
+from m3q.errors import InputError, with_count
 from m3q.models.model import Model
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE, UP, Kind, Role
 

@@ -1,16 +1,16 @@
 """Hold the headers against what vLLM's model class needs: every tensor, once, under the name that it reads."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from m3q.configs.scheme import PLAIN
 from m3q.convert.checks.declaration import check_declaration
-from m3q.convert.checks.findings import CONVERT, Findings, with_count
+from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.survey import Survey
+from m3q.errors import with_count
 from m3q.formats.table import INPUT_SUFFIXES
-from m3q.models.inventory import is_stack
-from m3q.models.roles import DENSE_KINDS, GATE_UP, Kind, Role
+from m3q.models.roles import DENSE_KINDS, Kind, Role
+from m3q.models.served import naming_faults
 
 _ABSENT = object()
 _MAY_BE_QUANTIZED = DENSE_KINDS | {Kind.EXPERT, Kind.INDEXER}
@@ -24,22 +24,7 @@ def check_structure(survey: Survey, findings: Findings) -> None:
 
 
 def _check_names(survey: Survey, findings: Findings) -> None:
-    family, misnamed = survey.family, defaultdict(list)
-    for role, stored in survey.inventory.weights.items() if not family.serving.reads_every_spelling else ():
-        if role.part == GATE_UP or is_stack(role):
-            misnamed[role.kind, role.part, "holds several matrices that vLLM reads apart"].append(stored.module)
-        elif stored.module != family.name_of(role):
-            misnamed[role.kind, role.part, "is not under the name that vLLM reads"].append(stored.module)
-        elif role.part != "bias" and stored.module in stored.tensors.values():
-            misnamed[role.kind, role.part, "lacks its .weight ending"].append(stored.module)
-    for official, name in survey.vision_tensors.items():
-        if name != official:
-            misnamed[Kind.VISION, "", "is not under the name that vLLM reads"].append(name)
-    findings.problems += [f"{with_count(names)} {fault}. {CONVERT}" for (*_, fault), names in misnamed.items()]
-    if spare := list(survey.inventory.duplicates):
-        findings.problems.append(
-            f"{with_count(spare)} is a second copy of {survey.inventory.duplicates[spare[0]]}. {CONVERT}"
-        )
+    findings.problems += [f"{fault} {CONVERT}" for fault in naming_faults(survey.family, survey.inventory)]
 
 
 def _check_types(survey: Survey, findings: Findings) -> None:

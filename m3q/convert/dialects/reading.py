@@ -1,16 +1,11 @@
 """What every dialect's reader provides."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import regex
-
-from m3q.convert.served import ServedModule
 from m3q.convert.survey import Method
 from m3q.errors import InputError
-
-_PATTERN_SECONDS = 1.0  # patterns come from untrusted configs
+from m3q.models.served import ServedModule
 
 
 class Rule(NamedTuple):
@@ -37,16 +32,3 @@ def agreed(module: ServedModule, answers: Iterable[Method]) -> list[Method]:
             "them as one module. Run `m3q convert --target vllm-native`."
         )
     return [first] * len(module.members)
-
-
-@lru_cache(maxsize=4096)
-def _compiled(pattern: str) -> Any:
-    return regex.compile(pattern)
-
-
-def pattern_finds(pattern: str, name: str, *, anchored: bool) -> bool:
-    try:
-        compiled = _compiled(pattern)
-        return bool((compiled.match if anchored else compiled.search)(name, timeout=_PATTERN_SECONDS))
-    except (regex.error, TimeoutError, RecursionError) as error:
-        raise InputError(f"config.json has the pattern {pattern:.200}, which does not run ({error}).") from error

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from m3q.errors import with_count
 from m3q.models.architecture import Architecture
 from m3q.models.family import Family
-from m3q.models.roles import DENSE_KINDS, DOWN, GATE, UP, Kind, Role
+from m3q.models.inventory import Inventory, is_stack
+from m3q.models.roles import DENSE_KINDS, DOWN, GATE, GATE_UP, UP, Kind, Role
 
 _FUSED_INTO = {**dict.fromkeys("qkv", "qkv_proj"), GATE: "gate_up_proj", UP: "gate_up_proj"}
 
@@ -47,3 +49,22 @@ def served_modules(family: Family, architecture: Architecture) -> list[ServedMod
         return tuple(f"{prefix}.0.{part}" for part in dict.fromkeys([*parts, "gate_proj", "up_proj", "down_proj"]))
 
     return [ServedModule(prefix, tuple(roles), asked(prefix, roles)) for prefix, roles in members.items()]
+
+
+def naming_faults(family: Family, inventory: Inventory) -> list[str]:
+    """Tensors that m3q can place, and that vLLM would drop or trip over."""
+    misnamed, unread = defaultdict(list), "is not under the name that vLLM reads"
+    for role, stored in inventory.weights.items() if not family.serving.reads_every_spelling else ():
+        if role.part == GATE_UP or is_stack(role):
+            misnamed[role.kind, role.part, "holds several matrices that vLLM reads apart"].append(stored.module)
+        elif stored.module != family.name_of(role):
+            misnamed[role.kind, role.part, unread].append(stored.module)
+        elif role.part != "bias" and stored.module in stored.tensors.values():
+            misnamed[role.kind, role.part, "lacks its .weight ending"].append(stored.module)
+    for name, role in inventory.passengers.items():
+        if name != role.part:
+            misnamed[role.kind, "", unread].append(name)
+    faults = [f"{with_count(names)} {fault}." for (*_, fault), names in misnamed.items()]
+    if spare := list(inventory.duplicates):
+        faults.append(f"{with_count(spare)} is a second copy of {inventory.duplicates[spare[0]]}.")
+    return faults

@@ -1,0 +1,1 @@
+"""Multiplying by packed weights. Nothing here knows of vLLM."""

@@ -1,0 +1,108 @@
+"""Packed layers, on the best back end that works. Each is one opaque operator to `torch.compile`."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from itertools import count
+from types import ModuleType
+from weakref import WeakValueDictionary
+
+import torch
+
+from m3q.errors import InputError
+from m3q.kernels.packed import PackedMatrices
+from m3q.models.activation import Activation
+
+SETTING = "M3Q_KERNEL"
+BACKENDS = ("mixed", "humming", "torch")  # fastest first
+
+_log = logging.getLogger(__name__)
+_layers: WeakValueDictionary[str, Callable[..., torch.Tensor]] = WeakValueDictionary()
+
+
+@torch.library.custom_op("m3q::multiply", mutates_args=())
+def _multiply(inputs: torch.Tensor, routing: list[torch.Tensor], layer: str, width: int) -> torch.Tensor:
+    if not len(inputs):
+        return inputs.new_empty(0, width)
+    inputs = inputs.contiguous()
+    aligned = inputs.clone() if inputs.data_ptr() % 16 else inputs  # the kernels read 16 bytes at a time
+    return _layers[layer](aligned, *(tensor.contiguous() for tensor in routing))
+
+
+@_multiply.register_fake
+def _(inputs: torch.Tensor, routing: list[torch.Tensor], layer: str, width: int) -> torch.Tensor:
+    return inputs.new_empty(inputs.shape[0], width)
+
+
+def _obstacle(name: str, matrices: PackedMatrices, dtype: torch.dtype) -> str | None:
+    device = matrices.words.device
+    if name != "torch":
+        if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            return "it needs an NVIDIA GPU of SM80 or later"
+        if dtype not in (torch.bfloat16, torch.float16):
+            return "it needs BF16 or F16 activations"
+    try:
+        return import_module(f"m3q.kernels.{name}_backend").obstacle(matrices)
+    except ImportError as error:
+        return f"{error.name} is not installed; run `pip install 'm3q[vllm]'`"
+
+
+_warn_once = cache(_log.warning)
+
+
+def _backend(name: str | None, dtype: torch.dtype, *matrices: PackedMatrices) -> ModuleType:
+    name = name or os.environ.get(SETTING) or "auto"
+    if name not in ("auto", *BACKENDS):
+        raise InputError(f"{SETTING} is {name!r}. Use auto, {', '.join(BACKENDS)}.")
+    reasons: list[str] = []
+    for candidate in BACKENDS if name == "auto" else [name]:
+        if not (reason := next(filter(None, (_obstacle(candidate, each, dtype) for each in matrices)), None)):
+            if reasons and matrices[0].words.is_cuda:
+                _warn_once(f"m3q falls back to its slower {candidate} back end. {' '.join(reasons)}")
+            return import_module(f"m3q.kernels.{candidate}_backend")
+        reasons.append(f"The {candidate} back end cannot run {matrices[0].rows} × {matrices[0].columns}: {reason}.")
+    raise InputError(f"{reasons[0]} Unset {SETTING}.")
+
+
+class _Layer:
+    def __init__(self, name: str, kernel: Callable[..., torch.Tensor], width: int) -> None:
+        """A compiled graph holds `name`, and may be cached, so it should be the same in every run."""
+        self._key = next(key for copy in count() if (key := f"{name}#{copy}") not in _layers)
+        self._kernel = _layers[self._key] = kernel
+        self._width = width
+
+    def _run(self, inputs: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
+        outputs = torch.ops.m3q.multiply(inputs.reshape(-1, inputs.shape[-1]), list(routing), self._key, self._width)
+        return outputs.view(*inputs.shape[:-1], self._width)
+
+
+class PackedLinear(_Layer):
+    def __init__(self, name: str, matrix: PackedMatrices, dtype: torch.dtype, backend: str | None = None) -> None:
+        """It takes the matrix over, and may repack it in place."""
+        super().__init__(name, _backend(backend, dtype, matrix).Linear(matrix, dtype), matrix.rows)
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._run(inputs)
+
+
+class PackedExperts(_Layer):
+    def __init__(
+        self,
+        name: str,
+        gate_up: PackedMatrices,
+        down: PackedMatrices,
+        local_of: list[int],
+        activation: Activation,
+        dtype: torch.dtype,
+        backend: str | None = None,
+    ) -> None:
+        """`local_of` gives each of the layer's experts its place in the matrices, or -1 if another rank has it."""
+        places = torch.tensor(local_of, dtype=torch.int32, device=down.words.device)
+        kernel = _backend(backend, dtype, gate_up, down).Experts(gate_up, down, places, activation, dtype)
+        super().__init__(name, kernel, down.rows)
+
+    def __call__(self, inputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The weighted sum over each token's chosen experts. An id that is not here, or no expert's, adds nothing."""
+        return self._run(inputs, ids, weights.float())

@@ -1,0 +1,37 @@
+"""The order in which `mixed.cu` reads a matrix: every load is 16 bytes a lane, and needs no shuffle to be used.
+
+A unit is 32 rows, and a step 128 columns, in four slices. In each slice, a lane has 4 rows × 8 columns as 16 pairs,
+in the order of the registers of `mma.m16n8k16`. A pair's two codes lie at the same place in the halves of a word.
+"""
+
+import torch
+
+UNIT_ROWS, STEP_COLUMNS = 32, 128
+
+
+def _by_lane(rows: torch.Tensor, is_gated: bool) -> torch.Tensor:
+    """`[rows, n]` as `[unit, lane / 4, tile, half of the tile, n]`. If gated, one tile is gate and the other up."""
+    if is_gated:
+        return rows.unflatten(0, (2, -1, 8, 2)).movedim(0, 2)
+    return rows.unflatten(0, (-1, 8, 2, 2))
+
+
+def tiled_words(codes: torch.Tensor, bits: int, is_gated: bool) -> torch.Tensor:
+    """From U8 `[rows, columns]`, to I32 `[unit, step, bits, lane, 4]`."""
+    if bits == 8:
+        codes = codes ^ 0x80
+    # unit, lane / 4, tile, row half | step, slice, lane % 4, product, column half, member of the pair
+    split = _by_lane(codes, is_gated).unflatten(-1, (-1, 4, 4, 2, 2, 2))
+    pairs = split.permute(0, 4, 1, 6, 5, 7, 2, 8, 3, 9).reshape(-1, 16, 2).short()
+    per_word = 16 // bits
+    halves = torch.zeros(len(pairs), bits, 2, dtype=torch.int16, device=codes.device)
+    for place in range(per_word):
+        halves |= pairs[:, place : bits * per_word : per_word] << place * bits
+    if bits == 3:  # five pairs leave each word's top bits free, for the sixteenth
+        halves |= torch.stack([pairs[:, 15] >> bit << 15 for bit in range(3)], dim=1)
+    return halves.view(torch.int32).view(len(split), -1, 32, bits, 4).transpose(2, 3)
+
+
+def tiled_scales(scales: torch.Tensor, is_gated: bool) -> torch.Tensor:
+    """From `[rows, groups]`, to `[unit, group, lane / 4, 2, 2]`."""
+    return _by_lane(scales, is_gated).movedim(-1, 1)

@@ -1,0 +1,130 @@
+"""What the plugin knows of the model that it loads: its modules, and the scheme of each matrix."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from m3q.configs.auto_round import AUTO_ROUND, MIXED, DeclaredSchemes
+from m3q.configs.plan import Plan
+from m3q.configs.recipe import DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Recipe
+from m3q.configs.scheme import PLAIN, WIDTHS, Scheme, choices_text
+from m3q.errors import InputError
+from m3q.formats.spec import Shape, Storage
+from m3q.formats.table import storages
+from m3q.models.architecture import Architecture
+from m3q.models.family import Family
+from m3q.models.inventory import quantization_section
+from m3q.models.planned import packed_schemes
+from m3q.models.roles import Kind, Role
+from m3q.models.served import ServedModule, served_modules
+from m3q.models.table import FAMILIES, served_family
+
+SETTINGS_KEY = "m3q"  # in vLLM's --additional-config
+_SETTINGS: dict[str, Any] = {"bits": (int, float), "plan": str, "dense_bits": int, "group_size": int}
+_ROUNDED_ON_LOAD = (None, "fp8", "mxfp8")
+
+
+def convert_advice(checkpoint: str = "CKPT") -> str:
+    return f"Run `m3q convert {shlex.quote(checkpoint)} --target vllm-native`, and serve its output."
+
+
+def claims(section: Mapping[str, Any], model_type: str | None) -> bool:
+    """Whether an `auto-round` checkpoint is the plugin's: of a known family, and with entries for single experts."""
+    if not any(model_type in family.model_types for family in FAMILIES):
+        return False
+    declared = DeclaredSchemes(section)
+    routed = {scheme for key, scheme in declared.entries.items() if ".experts." in key.replace("\\", "")}
+    is_readable = section.get("sym", True) and "gptq" in section.get("packing_format", "gptq")
+    # One that stock vLLM would misread is claimed even if the plugin can only refuse it.
+    return bool(routed - {declared.default} or (routed and is_readable))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    shape: Shape
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    family: Family
+    architecture: Architecture
+    modules: Mapping[str, ServedModule]  # by vLLM's prefix
+    matrices: Mapping[Role, Matrix]
+    source_formats: tuple[Storage, ...]  # none, unless the matrices are rounded as they load
+    is_fp8: bool
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], settings: Mapping[str, Any] | None = None) -> "ServedModel":
+        family, section = served_family(config), quantization_section(config)
+        architecture, formats, method = family.architecture(config), storages(section), section.get("quant_method")
+        is_packed = method in (AUTO_ROUND, MIXED) and "bits" in section
+        if is_packed and settings:
+            raise InputError(
+                "This checkpoint is quantized already, and rounding twice adds the errors up. Give no width."
+            )
+        if not is_packed and (method not in _ROUNDED_ON_LOAD or "moe_quant_algo" in section):
+            raise InputError(f"m3q rounds only unquantized and FP8 checkpoints on load. Drop --quantization {MIXED}.")
+        scheme_of = (
+            _declared(section, family) if is_packed else _planned(plan_from(settings, architecture), architecture)
+        )
+        modules, shapes = served_modules(family, architecture), architecture.shapes()
+        roles = (role for module in modules for role in module.members if role.kind is not Kind.HEAD)
+        matrices = {role: _checked(Matrix(family.name_of(role), shapes[role], scheme_of(role))) for role in roles}
+        by_prefix = {module.prefix: module for module in modules if module.members[0] in matrices}
+        return cls(
+            family, architecture, by_prefix, matrices, () if is_packed else formats, not is_packed and bool(method)
+        )
+
+
+def _declared(section: Mapping[str, Any], family: Family) -> Callable[[Role], Scheme]:
+    if not section.get("sym", True):
+        raise InputError("The checkpoint has asymmetric zero points, which m3q does not serve. Quantize symmetrically.")
+    declared = DeclaredSchemes(section)
+    for key, scheme in declared.entries.items():
+        if (
+            scheme != PLAIN
+            and (role := family.role_of(key))
+            and role.kind is Kind.EXPERT
+            and role.expert is not None
+            and key != family.name_of(role)
+        ):
+            raise InputError(f"config.json names {key}, and vLLM reads {family.name_of(role)}. {convert_advice()}")
+    return lambda role: declared.scheme_of(family.name_of(role))
+
+
+def _planned(plan: Plan, architecture: Architecture) -> Callable[[Role], Scheme]:
+    schemes = packed_schemes(architecture, plan)
+    return lambda role: schemes.get(role, PLAIN)
+
+
+def plan_from(settings: Mapping[str, Any] | None, architecture: Architecture) -> Plan:
+    """The settings mean what `m3q quantize`'s flags of the same names do."""
+    is_known = isinstance(settings, Mapping) and all(isinstance(v, _SETTINGS.get(k, ())) for k, v in settings.items())
+    if not settings or not is_known:
+        raise InputError(
+            f'To round on load, give --additional-config \'{{"{SETTINGS_KEY}": {{"bits": 3.2}}}}\', or use '
+            f"`m3q serve --bits`. The keys are {', '.join(_SETTINGS)}."
+        )
+    recipe = Recipe(**{**settings, "plan": Path(settings["plan"]).expanduser() if "plan" in settings else None})
+    if recipe.plan:
+        recipe.require_agreement(plan := Plan.load(recipe.plan, architecture.moe_layers, architecture.experts))
+        return plan
+    sizes = recipe.group_size or DEFAULT_GROUP_SIZE, recipe.dense_bits or DEFAULT_DENSE_BITS
+    return Plan.even(settings["bits"], *sizes, architecture.moe_layers, architecture.experts)
+
+
+def _checked(matrix: Matrix) -> Matrix:
+    (rows, columns), scheme = matrix.shape, matrix.scheme
+    if scheme == PLAIN:
+        return matrix
+    group_size = columns if scheme.group_size == -1 else scheme.group_size
+    if scheme.bits not in WIDTHS or group_size <= 0 or group_size % 32 or columns % group_size or rows % 32:
+        raise InputError(
+            f"{matrix.name} is {rows} × {columns} at {scheme}. m3q serves {choices_text(WIDTHS)} bits, with rows and "
+            "groups in multiples of 32. Quantize it with another group size."
+        )
+    return Matrix(matrix.name, matrix.shape, Scheme(scheme.bits, group_size))

@@ -1,0 +1,78 @@
+"""`quant_method: autoround_mixed`, as vLLM sees it. It is pickled to the workers, so it holds only plain data."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from m3q.configs.auto_round import AUTO_ROUND, MIXED
+
+if TYPE_CHECKING:
+    from m3q.loaders.served_model import ServedModel
+
+
+class MixedConfig(QuantizationConfig):
+    def __init__(self, section: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        self._section = section or {}
+        self._model_config: dict[str, Any] = {}
+        self._model: ServedModel | None = None
+        self._unchecked: tuple[str, str | None] | None = None
+
+    @classmethod
+    def get_name(cls) -> str:
+        return MIXED
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "MixedConfig":
+        return cls(config)
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        if user_quant == MIXED:
+            return MIXED
+        if hf_quant_cfg.get("quant_method") != AUTO_ROUND:
+            return None
+        from m3q.loaders.served_model import claims
+
+        return MIXED if claims(hf_quant_cfg, getattr(hf_config, "model_type", None)) else None
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        """vLLM calls this before it starts any worker."""
+        self._model_config = hf_config.to_dict() | {"quantization_config": self._section}
+        self._unchecked = model_name, revision
+        self.check_files()
+
+    def check_files(self) -> None:
+        """Once, as soon as the files are here: a hub model's arrive only as it loads."""
+        from m3q.loaders.preflight import check_if_present
+
+        if self._unchecked and check_if_present(*self._unchecked, self._model_config):
+            self._unchecked = None
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm.config import get_current_vllm_config
+
+        from m3q.loaders.served_model import SETTINGS_KEY, ServedModel
+        from m3q.loaders.vllm_methods import method_for
+
+        if self._model is None:
+            extra = get_current_vllm_config().additional_config
+            self._model = ServedModel.of(
+                self._model_config, extra.get(SETTINGS_KEY) if isinstance(extra, dict) else None
+            )
+        return method_for(layer, prefix, self._model, self.check_files)

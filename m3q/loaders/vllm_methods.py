@@ -1,0 +1,127 @@
+"""vLLM's interfaces for linear layers and routed experts, around the objects of `weights.py`."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+
+from m3q.configs.scheme import PLAIN
+from m3q.loaders.placement import Rank
+from m3q.loaders.receiver import SUFFIXES
+from m3q.loaders.served_model import ServedModel
+from m3q.loaders.weights import ExpertWeights, LinearWeights
+from m3q.models.served import ServedModule
+
+
+def method_for(layer: Any, prefix: str, model: ServedModel, check_files: Callable[[], None]) -> Any:
+    module = model.modules.get(prefix)
+    # vLLM's own method cannot read FP8, so it gets no part of an FP8 source's layers.
+    is_ours = module and (model.is_fp8 or any(model.matrices[role].scheme != PLAIN for role in module.members))
+    if isinstance(layer, RoutedExperts):
+        return ExpertsMethod(layer.moe_config, model, module, check_files) if module and is_ours else None
+    if isinstance(layer, LinearBase):
+        return LinearMethod(model, module) if module and is_ours else UnquantizedLinearMethod()
+    return None
+
+
+def _add_inlets(layer: torch.nn.Module, stems: tuple[str, ...], load: Callable[..., Any]) -> None:
+    """vLLM hands each tensor to the `weight_loader` of the parameter with its name. These hold nothing."""
+    for stem in stems:
+        for suffix in SUFFIXES:
+            inlet: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            inlet.weight_loader = partial(load, suffix)
+            layer.register_parameter(stem + suffix, inlet)
+
+
+def _remove_inlets(layer: torch.nn.Module, stems: tuple[str, ...]) -> None:
+    """So that code which reaches for a `weight` fails, and does not find an empty one."""
+    for stem in stems:
+        for suffix in SUFFIXES:
+            delattr(layer, stem + suffix)
+
+
+class LinearMethod(LinearMethodBase):
+    def __init__(self, model: ServedModel, module: ServedModule) -> None:
+        self._model, self._module = model, module
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **_: Any,
+    ) -> None:
+        own = output_partition_sizes, input_size_per_partition, Rank(layer.tp_rank, layer.tp_size)
+        self.weights = LinearWeights(self._model, self._module, *own, params_dtype, torch.get_default_device())
+        _add_inlets(layer, ("",), self._load)
+
+    def _load(self, suffix: str, param: Any, loaded_weight: torch.Tensor, shard_id: Hashable = None) -> None:
+        self.weights.receive(shard_id, suffix, loaded_weight)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        self.weights.finish()
+        _remove_inlets(layer, ("",))
+
+    def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.weights(x) if bias is None else self.weights(x) + bias
+
+
+class ExpertsMethod(FusedMoEMethodBase):
+    """With no `moe_kernel`, vLLM routes, runs the shared expert, and gathers and reduces across ranks."""
+
+    _STEMS = ("w13_", "w2_")
+
+    def __init__(self, moe: Any, model: ServedModel, module: ServedModule, check_files: Callable[[], None]) -> None:
+        super().__init__(moe)
+        self._model, self._module, self._check_files = model, module, check_files
+
+    def maybe_roundup_sizes(self, hidden_size: int, intermediate_size_per_partition: int, *_: Any) -> tuple[int, int]:
+        return hidden_size, intermediate_size_per_partition
+
+    def create_weights(self, layer: Any, params_dtype: torch.dtype, **_: Any) -> None:
+        def is_on_vllms_list(expert: int) -> bool:
+            return bool(layer._map_global_expert_id_to_local_expert_id(expert) >= 0)
+
+        reads_only_those = get_current_vllm_config().parallel_config.enable_ep_weight_filter
+        self.weights = ExpertWeights(
+            self._model,
+            self._module,
+            Rank(self.moe.tp_rank, self.moe.tp_size),
+            Rank(self.moe.ep_rank, self.moe.ep_size),
+            params_dtype,
+            torch.get_default_device(),
+            is_on_vllms_list if reads_only_those else None,
+        )
+        _add_inlets(layer, self._STEMS, self._load)
+
+    def _load(
+        self,
+        suffix: str,
+        param: Any,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        return self.weights.receive(expert_id, shard_id, suffix, loaded_weight)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        self._check_files()
+        self.weights.finish()
+        _remove_inlets(layer, self._STEMS)
+
+    def get_fused_moe_quant_config(self, layer: torch.nn.Module) -> None:
+        return None
+
+    def apply(
+        self, layer: torch.nn.Module, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
+    ) -> torch.Tensor:
+        return self.weights(x, topk_ids, topk_weights)

@@ -1,0 +1,20 @@
+"""The CUDA sources compile for our users' cards, with no GPU here. Only SM90's have been run."""
+
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from m3q.kernels.mixed_backend import BLOCK_SIZES
+from m3q.kernels.nvrtc import HOPPER, compile_cubin
+
+
+@pytest.mark.parametrize("capability", [HOPPER, (10, 0), (12, 0)], ids=str)
+def test_every_kernel_compiles(capability):
+    defines = BLOCK_SIZES | {"BF16": 1, "GROUP": 128, "HOPPER": capability == HOPPER}
+    both = compile_cubin("mixed.cu", defines, capability) + compile_cubin("routing.cu", defines, capability)
+    assert all(name in both for name in (b"multiply_few", b"multiply_many", b"group_slots", b"sum_slots", b"activate"))
+
+
+def test_compiler_errors_are_shown():
+    with pytest.raises(RuntimeError, match="GROUP"):
+        compile_cubin("mixed.cu", {"BF16": 1}, HOPPER)

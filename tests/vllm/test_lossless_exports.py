@@ -1,0 +1,69 @@
+"""`convert --target vllm-native` and `bf16` change no value, so vLLM must give what the weights before them give."""
+
+import json
+
+import pytest
+import torch
+
+from tests import runs, tiny
+from tests.vllm import engine, reference
+from tests.vllm.decoded import decoded_twin
+from tests.vllm.reference import PROMPT, assert_matches
+
+
+def quantized(source, tmp_path, *flags):
+    return runs.quantize(source, tmp_path / "quantized", "--effort", "rtn", *flags).folder
+
+
+# Packed q, k and v beside M3's BF16 indexer need the plugin, so M3's other linears stay at 16 bits.
+@pytest.mark.parametrize(
+    ("family", "expert_widths", "dense_bits", "text_only"),
+    [
+        ("m2", (2, 3), 8, False),
+        ("m2", (4, 8), 16, False),
+        ("m3", (3, 4), 16, False),
+        ("m3", (2, 3), 16, True),
+        ("granite", (3, 4), 8, False),
+        ("granite", (2, 3), 16, False),
+    ],
+    ids=str,
+)
+def test_one_width_a_layer_is_served_with_no_plugin(trained, tmp_path, family, expert_widths, dense_bits, text_only):
+    flags = "--mix", "layer", "--bits", sum(expert_widths) / 2, "--dense-bits", dense_bits
+    packed = quantized(trained(family), tmp_path, *flags)
+    export = runs.convert(packed, tmp_path / "export", "vllm-native", *["--text-only"] * text_only)
+
+    groups = export.json("config.json")["quantization_config"]["config_groups"].values()
+    assert {group["weights"]["num_bits"] for group in groups} == {*expert_widths, dense_bits} - {16}
+    found = engine.prompt_logprobs(export.folder, PROMPT, language_model_only=not text_only)
+    assert_matches(found, reference.logprobs(decoded_twin(trained(family), packed)))
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+def test_bf16_export_of_mixed_widths_is_served(trained, tmp_path, family):
+    packed = quantized(trained(family), tmp_path)
+    export = runs.convert(packed, tmp_path / "export", "bf16")
+
+    expected = reference.logprobs(decoded_twin(trained(family), packed, torch.bfloat16))
+    assert_matches(engine.prompt_logprobs(export.folder, PROMPT), expected)
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+def test_transformers_resave_is_served_once_converted(trained, tmp_path, family):
+    for part in (tiny.load(trained(family)), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "resaved")
+    export = runs.convert(tmp_path / "resaved", tmp_path / "export", "vllm-native")
+
+    assert_matches(engine.prompt_logprobs(export.folder, PROMPT), reference.logprobs(trained(family)))
+
+
+def test_targets_that_miss_vllms_name_for_the_experts_are_noticed(trained, tmp_path):
+    packed = quantized(trained("m2"), tmp_path, "--mix", "layer", "--bits", 4, "--dense-bits", 16)
+    export = runs.convert(packed, tmp_path / "export", "vllm-native")
+    config = export.json("config.json")
+    for group in config["quantization_config"]["config_groups"].values():
+        group["targets"] = [r"re:.*\.block_sparse_moe\.experts\..*"]  # the tensors' name; vLLM's module is `mlp`
+    (export.folder / "config.json").write_text(json.dumps(config))
+
+    with pytest.raises(engine.VllmError, match=r"weight_(packed|scale|shape)"):
+        engine.prompt_logprobs(export.folder, PROMPT)

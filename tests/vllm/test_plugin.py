@@ -1,0 +1,134 @@
+"""m3q's plugin inside real vLLM. Its torch back end runs as it is, so no kernel of the plugin's is replaced."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import runs, tiny
+from tests.vllm import engine, reference
+from tests.vllm.decoded import decoded_twin
+from tests.vllm.reference import PROMPT, assert_matches
+
+EXPERT = "language_model.model.layers.1.block_sparse_moe.experts.3"
+ON_LOAD = {"quantization": "autoround_mixed"}
+
+
+@pytest.fixture(scope="module")
+def every_width(trained, tmp_path_factory):
+    """`every_width("m3")` is `quantize`'s output with 2, 3, 4 and 8 bits in each projection, and its logprobs."""
+    results = {}
+
+    def of(family):
+        if family not in results:
+            scratch, first = tmp_path_factory.mktemp(family), int(family == "m3")
+            widths = {"gate_up": [2, 3, 4, 8, 3, 3, 4, 2], "down": [3, 2, 8, 4, 4, 3, 2, 8]}
+            plan = {"format": "m3q-plan", "version": 1, "group_size": 128, "dense_bits": 8}
+            (scratch / "plan.json").write_text(json.dumps(plan | {"layers": {first: widths, first + 1: widths}}))
+            words = "quantize", trained(family), "--plan", scratch / "plan.json", "--effort", "rtn"
+            runs.command(*words, "--device", "cpu", "-o", scratch / "out")
+            results[family] = scratch / "out", reference.logprobs(decoded_twin(trained(family), scratch / "out"))
+        return results[family]
+
+    return of
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+def test_quantize_output_serves_directly(every_width, family):
+    folder, expected = every_width(family)
+    assert_matches(engine.prompt_logprobs(folder, PROMPT), expected)
+
+
+@pytest.mark.parametrize(("family", "text_only"), [("m2", False), ("m3", False), ("m3", True)])
+def test_autoround_mixed_is_served(every_width, tmp_path, family, text_only):
+    folder, expected = every_width(family)
+    export = runs.convert(folder, tmp_path / "export", "vllm-native", *["--text-only"] * text_only).folder
+    assert_matches(engine.prompt_logprobs(export, PROMPT, language_model_only=not text_only), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel"),
+    [
+        ("m3", {"tensor_parallel_size": 2}),
+        ("m2", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+    ],
+    ids=["tp", "ep"],
+)
+def test_two_ranks_match_one(every_width, family, parallel):
+    folder, expected = every_width(family)
+    assert_matches(engine.prompt_logprobs(folder, PROMPT, **parallel), expected)
+
+
+@pytest.mark.parametrize("family", ["m3", "granite"])
+def test_rounding_on_load_equals_quantize_with_the_same_plan(every_width, trained, family):
+    folder, expected = every_width(family)
+    settings = {"m3q": {"plan": str(folder / "m3q-plan.json")}}
+    assert_matches(engine.prompt_logprobs(trained(family), PROMPT, **ON_LOAD, additional_config=settings), expected)
+
+
+def test_block_fp8_is_rounded_on_load(editable, tmp_path):
+    def to_fp8(tensors):
+        for name in [
+            name for name in tensors if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))
+        ]:
+            scale = tensors[name].float().abs().max() / 448
+            tensors[f"{name}_scale_inv"] = scale.expand([-(-size // 128) for size in tensors[name].shape])
+            tensors[name] = (tensors[name] / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+    section = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    source = editable("m2", to_fp8, quantization_config=section)
+    flags = "--effort", "rtn", "--bits", 4, "--dense-bits", 16
+    packed = runs.quantize(source, tmp_path / "packed", *flags, calibrated=False).folder
+    expected = reference.logprobs(decoded_twin(runs.convert(source, tmp_path / "bf16", "bf16").folder, packed))
+    settings = {"m3q": {"bits": 4, "dense_bits": 16}}
+    assert_matches(engine.prompt_logprobs(source, PROMPT, **ON_LOAD, additional_config=settings), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda tensors: tensors.pop(f"{EXPERT}.w1.scales"), f"{EXPERT}.w1.scales is missing"),
+        (lambda tensors: tensors.pop("language_model.model.norm.weight"), "lacks language_model.model.norm"),
+        (lambda tensors: tensors[f"{EXPERT}.w2.scales"].fill_(torch.nan), f"{EXPERT}.w2.scales holds NaN"),
+    ],
+)
+def test_damaged_tensor_stops_the_start_by_name(every_width, tmp_path, change, named):
+    with pytest.raises(engine.VllmError, match=named):
+        engine.prompt_logprobs(runs.edited(every_width("m3")[0], tmp_path / "damaged", change), PROMPT)
+
+
+def test_deleted_shard_stops_the_start(every_width, tmp_path):
+    damaged = runs.edited(every_width("m2")[0], tmp_path / "damaged")
+    (damaged / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(engine.VllmError, match="model-00002-of-00003"):
+        engine.prompt_logprobs(damaged, PROMPT)
+
+
+def test_packed_qkv_are_not_decoded_beside_the_indexer(every_width):
+    def dense_rows(llm):
+        def inside(model):
+            runs = model.language_model.model.layers[1].self_attn.qkv_proj.quant_method.weights._runs
+            return sum(len(run) for run in runs if isinstance(run, torch.Tensor))
+
+        return llm.apply_model(inside)[0]
+
+    stored = tiny.read(every_width("m3")[0])
+    indexer = sum(len(stored[f"language_model.model.layers.1.self_attn.index_{part}_proj.weight"]) for part in "qk")
+    assert engine.with_vllm(dense_rows, every_width("m3")[0]) == indexer
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+def test_vllms_own_parser_takes_every_flag_of_m3q_serve(trained, family):
+    printed = runs.command("serve", trained(family), "--print", "--gpus", 6, "--cache", "fp8", "--bits", 3.2).stdout
+    parsed = engine.parsed_by_vllm(shlex.split(printed)[2:])
+    assert (parsed["host"], parsed["tensor_parallel_size"], parsed["pipeline_parallel_size"]) == ("127.0.0.1", 2, 3)
+    assert parsed["enable_expert_parallel"] and parsed["additional_config"] == {"m3q": {"bits": 3.2}}
+    assert parsed["attention_config"].indexer_kv_dtype == ("fp8" if family == "m3" else "auto")
+
+
+def test_entry_point_imports_nothing_until_vllm_calls_it():
+    probe = "import sys, m3q.loaders.plugin; assert not {'torch', 'vllm', 'regex'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", probe], check=True)
