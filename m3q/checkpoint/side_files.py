@@ -13,7 +13,8 @@ from m3q.errors import InputError
 
 FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".bin.index.json")
 _HOUSEKEEPING = {".git", ".cache", "__pycache__", WORK_FOLDER}
-_SOURCE_QUANTIZATION = {"hf_quant_config.json", "quantization_config.json", "quantize_config.json"}
+MODELOPT_FILE = "hf_quant_config.json"
+_SOURCE_QUANTIZATION = {MODELOPT_FILE, "quantization_config.json", "quantize_config.json"}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from m3q.models.roles import DOWN, GATE_UP, Kind, Role
 
 
 def draft_decoded(naming: Naming) -> Draft:
-    model, roles = naming.model, list(naming.model.architecture.shapes())
+    model, roles = naming.model, naming.roles
     if model.family.stacks_experts:
         roles = [role for role in roles if role.kind is not Kind.EXPERT]
         roles += [Role(Kind.EXPERT, part, layer) for layer in model.architecture.moe_layers for part in (GATE_UP, DOWN)]

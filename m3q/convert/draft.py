@@ -21,13 +21,22 @@ class Naming:
 
     model: Model
     drops_vision: bool
+    for_transformers: bool = False  # which has no class for the text-only names
 
     @cached_property
     def family(self) -> Family:
         family, names = self.model.family, self.model.inventory
         scoped = family.vision and family.vision.text_scope in names.weights[Role(Kind.EMBEDDING)].module
         has_tower = any(role.kind is Kind.VISION for role in names.passengers.values())
-        return family if (scoped or has_tower) and not self.drops_vision else family.text_only()
+        return (
+            family if (scoped or has_tower or self.for_transformers) and not self.drops_vision else family.text_only()
+        )
+
+    @property
+    def roles(self) -> list[Role]:
+        """Every text weight. A tied head is among them only if the checkpoint stores it."""
+        head = [role for role in self.model.inventory.weights if role.kind is Kind.HEAD]
+        return list(dict.fromkeys([*self.model.architecture.shapes(), *head]))
 
     @property
     def passengers(self) -> dict[str, StoredTensor]:

@@ -91,7 +91,7 @@ class Fp4Output:
 
     @cached_property
     def shards(self) -> dict[int | None, Shard]:
-        return layer_shards(self.naming, self.naming.model.architecture.shapes(), self._parts)
+        return layer_shards(self.naming, self.naming.roles, self._parts)
 
     def draft(self) -> Draft:
         conversion, shards = self.job.conversion, list(self.shards.values())

@@ -86,7 +86,7 @@ def _unpacked_declaration(survey: Survey) -> tuple[dict[str, Any] | None, str]:
         check_declaration(survey, findings)
     section = dict(quantization_section(survey.config))
     is_block_fp8 = any(stored.scheme.number is Number.BLOCK_FP8 for stored in weights)  # its section names no module
-    if (findings.problems or findings.warnings) and not is_block_fp8:
+    if findings.problems and not is_block_fp8:
         is_modelopt = any(stored.storage == nvfp4.MODELOPT for stored in weights)
         section = modelopt.write(survey) if is_modelopt else compressed_tensors.write(survey)
     return section, f"{section.get('quant_method')}, in the source's number formats, which vLLM serves with no plugin"

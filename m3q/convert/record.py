@@ -52,7 +52,7 @@ def manifest_of(
         stored_bits=survey.stored_bits,
         total_bytes=survey.total_bytes,
         layers=layers,
-        left_out={**(earlier.left_out if earlier else {}), **left_out, **draft.left_out},
+        left_out={**left_out, **draft.left_out},
         files=sorted({*files, MANIFEST_FILE, CARD_FILE}),
         conversion={
             "from": read_from,

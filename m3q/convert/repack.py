@@ -1,6 +1,7 @@
 """Cut one matrix out of a stored weight, and lay its codes out anew. No value changes."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from m3q.checkpoint.shards import Entry
 from m3q.configs.scheme import Scheme
 from m3q.errors import InputError
 from m3q.formats import bitstream, gptq, pack_quantized
-from m3q.formats.spec import Shape
+from m3q.formats.spec import Shape, TensorSpec
 from m3q.models.inventory import StoredWeight, members_of
 from m3q.models.model import Model
 from m3q.models.roles import Role
@@ -32,6 +33,8 @@ def rows_of(model: Model, role: Role) -> dict[str, Entry]:
     entries = {}
     for suffix, name in {**stored.tensors, **stored.activation_scales}.items():
         tensor = model.checkpoint.tensors[name]
+        if tensor.spec.dtype == "F8_E8M0":  # the same bytes, under the type that vLLM holds them in
+            tensor = replace(tensor, spec=TensorSpec("U8", tensor.spec.shape))
         if count > 1 and suffix == "weight_shape":
             entries[suffix] = _shape_entry(model.shape(role))
         elif count > 1 and len(tensor.spec.shape) > 1:

@@ -1,12 +1,13 @@
 """`m3q convert`, from the top."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from m3q.checkpoint.disk import require_disk
-from m3q.checkpoint.reader import CONFIG_FILE
-from m3q.checkpoint.side_files import SideFiles
+from m3q.checkpoint.reader import CONFIG_FILE, Checkpoint
+from m3q.checkpoint.side_files import MODELOPT_FILE, SideFiles
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder, output_folder
 from m3q.checkpoint.writer import write_index
@@ -43,9 +44,11 @@ def convert(
     name: str, conversion: Conversion, folder: Path | None, *, overwrite: bool = False, progress: Progress
 ) -> tuple[Path, Manifest]:
     with WorkFolder.locked(output_folder(name, folder, conversion.target)) as work:
-        source = work.locate(name)
-        source = original_of(source, work, progress) if conversion.scheme else source
-        survey, earlier = Survey.open(source), Manifest.of(source.folder)
+        given = work.locate(name)
+        source = original_of(given, work, progress) if conversion.scheme else given
+        survey, earlier, given_manifest = Survey.open(source), Manifest.of(source.folder), Manifest.of(given.folder)
+        if conversion.scheme and given_manifest and given_manifest.settings.get("text_only"):
+            conversion = replace(conversion, text_only=True)  # the original must not bring the tower back
         survey.inventory.require_sound()
         was_rounded = is_coarse(survey) or bool(earlier and earlier.is_rounded)
         settings, job, notes = {"source": source.fingerprint(), **conversion.settings}, None, []
@@ -65,14 +68,16 @@ def convert(
             progress.say(f"warning: {note}")
 
         source.download()
-        naming = Naming(Model.open(source.folder), conversion.text_only)
+        naming = Naming(Model.open(source.folder), conversion.text_only, conversion.target is Target.BF16)
         fp4 = Fp4Output(job, naming) if job else None
         draft = (
             fp4.draft() if fp4 else draft_decoded(naming) if conversion.target is Target.BF16 else draft_native(naming)
         )
         _require_servable(draft, survey, naming.model, keeps_codes=not job or job.keeps_codes, target=conversion.target)
         progress.say(f"Writing {draft.why}.")
-        side_files = _side_files(naming.model, earlier, keeps_widths=conversion.target is Target.VLLM_NATIVE)
+        side_files = _side_files(
+            given if given.is_complete() else source, keeps_widths=conversion.target is Target.VLLM_NATIVE
+        )
         twins = unchanged_shards(draft.shards, naming.model.checkpoint, work.output) if conversion.link else {}
         waiting = (shard for shard in draft.shards if shard.name not in twins and not shard.is_in(work.staged))
         require_disk([(work.output, sum(shard.nbytes for shard in waiting) + side_files.total_bytes)])
@@ -93,7 +98,7 @@ def convert(
             settings=settings,
             calibration=job.tuning.describe_calibration() if job else None,
             reports=reports,
-            left_out=side_files.left_out,
+            left_out={**(given_manifest.left_out if given_manifest else {}), **side_files.left_out},
             files=work.staged_files(),
         )
         with replacing(work.staged / CARD_FILE) as file:
@@ -119,10 +124,11 @@ def _require_servable(draft: Draft, source: Survey, model: Model, keeps_codes: b
         raise InputError(f"{target} cannot hold this checkpoint. {findings.problems[0].removesuffix(CONVERT)}")
 
 
-def _side_files(model: Model, earlier: Manifest | None, keeps_widths: bool) -> SideFiles:
+def _side_files(holder: Source, keeps_widths: bool) -> SideFiles:
+    """From the checkpoint that the user named, who may have mended its template, wherever the weights come from."""
     replaced = [MANIFEST_FILE, *([] if keeps_widths else [PLAN_FILE, MEASUREMENT_FILE])]
-    is_own_card = bool(earlier and earlier.conversion)
-    side_files = SideFiles.of(model.checkpoint, reserved=[*replaced, *([CARD_FILE] if is_own_card else [])])
+    is_own_card = bool((manifest := Manifest.of(holder.folder)) and manifest.conversion)
+    side_files = SideFiles.of(Checkpoint.open(holder.folder), [*replaced, *([CARD_FILE] if is_own_card else [])])
     return side_files.renaming(CARD_FILE, SOURCE_CARD_FILE)
 
 
@@ -130,7 +136,7 @@ def _finish_and_verify(draft: Draft, work: WorkFolder) -> Findings:
     write_index(work.staged, [shard.name for shard in draft.shards])
     write_json(work.staged / CONFIG_FILE, draft.config)
     if (section := quantization_section(draft.config)).get("quant_method") == modelopt.NAME:
-        write_json(work.staged / modelopt.SIDE_FILE, modelopt.side_file(section))
+        write_json(work.staged / MODELOPT_FILE, modelopt.side_file(section))
     findings = Findings()
     with findings.catching():
         check_weights(Source.locate(str(work.staged)), findings)

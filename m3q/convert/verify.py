@@ -25,6 +25,8 @@ def verify(name: str, source_name: str | None = None, *, headers_only: bool = Fa
         raise InputError("--source compares weights, and --headers-only reads none. Drop one of them.")
     checkpoint, findings = Source.locate(name), Findings()
     source = Source.locate(source_name) if source_name else None
+    if source:
+        _require_not_a_sibling(checkpoint, source)
     if not headers_only:
         wanted = [place for place in (checkpoint, source) if place]
         require_disk([(place.folder, place.missing_bytes()) for place in wanted])
@@ -49,6 +51,25 @@ def check_weights(checkpoint: Source, findings: Findings, headers_only: bool = F
     if not headers_only:
         check_values(survey, Checkpoint.open(checkpoint.folder), findings)
     return survey
+
+
+def _require_not_a_sibling(checkpoint: Source, source: Source) -> None:
+    """An FP4 conversion of a quantized checkpoint is made from that one's original, and would differ from it."""
+    try:
+        ours, theirs = Manifest.of(checkpoint.folder), Manifest.of(source.folder)
+    except InputError:
+        return  # the checks report it
+    read = (ours.conversion or {}).get("from", {}) if ours else {}
+    if (
+        theirs
+        and theirs.is_rounded
+        and read
+        and read.get("fingerprint") == theirs.source.get("fingerprint")
+        and source.folder != checkpoint.folder
+    ):
+        raise InputError(
+            f"{checkpoint.name} was made from the original of {source.name}. Give --source {read.get('name')}."
+        )
 
 
 def _check_files(folder: Path, manifest: Manifest, findings: Findings) -> None:

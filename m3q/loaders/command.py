@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from m3q.checkpoint.source import Source
 from m3q.configs.auto_round import AUTO_ROUND, MIXED
 from m3q.configs.serve import Cache
 from m3q.configs.units import size_text
+from m3q.errors import InputError
 from m3q.formats.spec import TensorSpec
 from m3q.loaders.preflight import servable_inventory
 from m3q.loaders.served_model import SETTINGS_KEY, ServedModel
@@ -65,8 +66,14 @@ def serve_command(
     if source.revision:
         options.append(("--revision", source.revision))
 
-    given = {_flag(word) for word in passed if word.startswith("-")}
-    if not given & _PARALLEL_SIZES:
+    given = _given_options(passed)
+    if rounding and any(flag.startswith("--additional-config") for flag in given):
+        raise InputError(
+            f'--additional-config would replace the widths. Put "{SETTINGS_KEY}": {json.dumps(rounding)} in it.'
+        )
+    if sizes := [int(given[flag]) for flag in _PARALLEL_SIZES if given.get(flag, "").isdecimal()]:
+        gpus = replace(gpus, total_bytes=gpus.total_bytes and gpus.total_bytes // gpus.count * math.prod(sizes))
+    else:
         options += _parallel(config, architecture, inventory, gpus.count, has_plugin)
     if gpus.total_bytes and size > gpus.total_bytes:
         notes.append(f"{size_text(size)} of weights will not fit in {size_text(gpus.total_bytes)} of GPU memory.")
@@ -79,14 +86,25 @@ def serve_command(
             options.append(("--attention-config.indexer_kv_dtype", "fp8"))
     has_tower = any(role.kind is Kind.VISION for role in inventory.passengers.values())
     options += family.serve_options(has_tower)
-    words = [word for option in options if _flag(option[0]) not in given for word in option]
+    words = [
+        word
+        for option in options
+        if not {_flag(option[0]), option[0].partition(".")[0]} & given.keys()
+        for word in option
+    ]
     return ["vllm", "serve", source.name, *words, *passed], notes
 
 
+def _given_options(passed: Sequence[str]) -> dict[str, str]:
+    """Each flag, with what follows it."""
+    pairs = zip(passed, [*passed[1:], ""], strict=False)
+    return {_flag(word): word.partition("=")[2] or after for word, after in pairs if word.startswith("-")}
+
+
 def _flag(word: str) -> str:
-    """The option that a word sets, however it is spelled."""
-    flag = word.partition("=")[0].partition(".")[0].replace("_", "-").replace("--no-", "--", 1)
-    return _SHORT_FLAGS.get(flag, flag)
+    """The option that a word sets, however it is spelled. A dotted one sets a single field."""
+    flag, dot, field = word.partition("=")[0].replace("_", "-").replace("--no-", "--", 1).partition(".")
+    return _SHORT_FLAGS.get(flag, flag) + dot + field
 
 
 def _change_by_rounding(model: ServedModel, inventory: Inventory, specs: Mapping[str, TensorSpec]) -> int:

@@ -71,6 +71,8 @@ class Receiver:
             raise self._fault(suffix, "holds NaN or infinite values")
 
     def _round_once_complete(self, suffix: str, tensor: torch.Tensor) -> None:
+        if suffix == "weight_scale" and tensor.itemsize > 1:  # M3's loader gives block FP8's scales MXFP8's name
+            suffix = "weight_scale_inv"
         # Some loaders reuse their buffer, so what must wait is copied.
         parts = self._waiting | {suffix: tensor.to(self._share.values.device, copy=True)}
         weight, self._waiting = parts.get("weight"), parts

@@ -35,6 +35,13 @@ class MixedConfig(QuantizationConfig):
     def get_config_filenames() -> list[str]:
         return []
 
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """vLLM's own drops `g_idx` unread, and a reordered matrix would then get the wrong scales."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "MixedConfig":
         return cls(config)

@@ -10,11 +10,14 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 
 from m3q.configs.scheme import PLAIN
+from m3q.errors import InputError
 from m3q.loaders.placement import Rank
 from m3q.loaders.receiver import SUFFIXES
 from m3q.loaders.served_model import ServedModel
 from m3q.loaders.weights import ExpertWeights, LinearWeights
 from m3q.models.served import ServedModule
+
+_GATHERING = ("auto", "allgather_reducescatter")  # the only exchange that needs no kernel of vLLM's own
 
 
 def method_for(layer: Any, prefix: str, model: ServedModel, check_files: Callable[[], None]) -> Any:
@@ -89,7 +92,9 @@ class ExpertsMethod(FusedMoEMethodBase):
         def is_on_vllms_list(expert: int) -> bool:
             return bool(layer._map_global_expert_id_to_local_expert_id(expert) >= 0)
 
-        reads_only_those = get_current_vllm_config().parallel_config.enable_ep_weight_filter
+        parallel = get_current_vllm_config().parallel_config
+        if self.moe.dp_size > 1 and self.moe.use_ep and parallel.all2all_backend not in _GATHERING:
+            raise InputError(f"m3q's experts cannot use {parallel.all2all_backend}. Drop --all2all-backend.")
         self.weights = ExpertWeights(
             self._model,
             self._module,
@@ -97,7 +102,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             Rank(self.moe.ep_rank, self.moe.ep_size),
             params_dtype,
             torch.get_default_device(),
-            is_on_vllms_list if reads_only_those else None,
+            is_on_vllms_list if parallel.enable_ep_weight_filter else None,
         )
         _add_inlets(layer, self._STEMS, self._load)
 

@@ -132,7 +132,9 @@ class ExpertWeights:
         gate_up, down = packed((2 * own, hidden.stop), GATE, UP), packed((hidden.stop, own), DOWN)
         places = {GATE: (gate_up, 0, span, hidden), UP: (gate_up, own, span, hidden), DOWN: (down, 0, hidden, span)}
         self._receivers = {
-            (number, part): Receiver(experts[number][part], _packed_share(target, local, first, rows, columns), model.source_formats)
+            (number, part): Receiver(
+                experts[number][part], _packed_share(target, local, first, rows, columns), model.source_formats
+            )
             for local, number in enumerate(self._held)
             for part, (target, first, rows, columns) in places.items()
         }

@@ -113,5 +113,7 @@ M3_SERVING = Serving(
         "vision_config.img_token_compression_config",
         *sorted(f"text_config.{field}" for field in _TEXT_FIELDS),
     ),
+    optional_fields=("text_config.swiglu_beta",),
+    reads_block_fp8=False,  # its loader renames the scales as MXFP8's, and then finds no place for them
     options=(("--block-size", "128"), *parser_options("minimax_m3", "minimax_m3")),
 )

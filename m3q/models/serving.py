@@ -26,6 +26,8 @@ class Serving:
     official_config: Callable[[Config], dict[str, Any]] = dict
     # Fields, by dotted path, that must be as `official_config` has them: vLLM takes a default in silence.
     needed_fields: tuple[str, ...] = ()
+    optional_fields: tuple[str, ...] = ()  # the same, where vLLM's default is right
+    reads_block_fp8: bool = True
     block_name: str = "block_sparse_moe"  # under which vLLM looks up the experts' quantization
     reads_every_spelling: bool = False
     options: tuple[tuple[str, ...], ...] = ()  # of `vllm serve`: each a flag, and its value if it has one

@@ -43,7 +43,7 @@ def modules(names):
         ("MiniMax-M2.7", "fp8"),
         ("MiniMax-M3", None),
         ("MiniMax-M3-MXFP8", "mxfp8"),
-        ("MiniMax-M3.1-Flash", "compressed-tensors"),  # vLLM 0.33 misreads its own declaration
+        ("MiniMax-M3.1-Flash", "mxfp8"),
     ],
 )
 def test_official_checkpoints_verify_and_keep_every_tensor_and_field(shared, name, method):
@@ -52,7 +52,8 @@ def test_official_checkpoints_verify_and_keep_every_tensor_and_field(shared, nam
 
     draft = draft_native(Naming(model_of(config, specs), drops_vision=False))
     assert draft.survey.specs == specs
-    assert checked(draft.survey) == Findings()
+    found = checked(draft.survey)
+    assert not found.problems and ["0.35" in warning for warning in found.warnings] == [True] * ("Flash" in name)
     assert draft.config.get("quantization_config", {}).get("quant_method") == method
     assert config.get("text_config", {}).items() <= draft.config.get("text_config", {}).items()
 

@@ -179,3 +179,27 @@ def test_inspect_agrees_with_the_tensors_and_the_manifest(made, conversion):
     assert all(report[key] == pytest.approx(manifest[key]) for key in ("expert_bits", "stored_bits", "total_bytes"))
     assert report["layers"]["0"]["expert_bits"] is None
     assert "shared expert" in runs.command("inspect", folder).stdout
+
+
+def test_bf16_of_a_text_only_checkpoint_has_the_names_that_transformers_reads(made, tmp_path):
+    decoded = convert(made("m3", "mixed", "vllm-native", "--text-only"), tmp_path / "out", "bf16").folder
+    assert tiny.read(decoded).keys() == {name for name in tiny.read(made("m3", None)) if name.startswith("language")}
+
+
+def test_fp4_from_the_original_keeps_what_the_given_checkpoint_changed(made, tmp_path):
+    given = shutil.copytree(made("m3", "mixed", "vllm-native", "--text-only"), tmp_path / "given")
+    (given / "chat_template.jinja").write_text("{{ messages }}")
+    (given / "NOTICE").write_text("ours")
+    run = convert(given, tmp_path / "out", "nvfp4", *RTN)
+    assert "from its original" in run.stderr and not any("vision" in name for name in tiny.read(run.folder))
+    assert all(
+        (run.folder / name).read_text() == (given / name).read_text() for name in ("chat_template.jinja", "NOTICE")
+    )
+    assert f"--source {made('m3', None)}" in runs.command("verify", run.folder, "--source", given, status=2).stderr
+
+
+@pytest.mark.parametrize("target", TARGETS[:3], ids=lambda target: target[0])
+def test_stored_copy_of_a_tied_head_is_kept(editable, tmp_path, target):
+    source = editable("granite", lambda found: found.update({"lm_head.weight": found["model.embed_tokens.weight"] * 2}))
+    written = tiny.read(convert(source, tmp_path / "out", *target).folder)
+    assert torch.equal(written["lm_head.weight"], tiny.read(source)["lm_head.weight"])

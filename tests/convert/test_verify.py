@@ -39,6 +39,10 @@ def unquantize_indexer(tensors):
     tensors[f"{LAYER}.self_attn.index_k_proj.weight"] = torch.ones(32, 128)
 
 
+def retype_exponents(tensors):
+    tensors[f"{EXPERT}.w2.weight_scale"] = tensors[f"{EXPERT}.w2.weight_scale"].view(torch.float8_e8m0fnu)
+
+
 def rewrite(old, new):
     def change(config):
         text = json.dumps(config["quantization_config"])
@@ -88,6 +92,8 @@ def test_undamaged_copy_passes_with_no_warning(made, tmp_path, good):
         ("modelopt", fill(f"{EXPERT}.w2.weight_scale_2", 0), f"{EXPERT}.w2.weight_scale_2 must be positive"),
         ("modelopt", lambda t: t[f"{EXPERT}.w3.weight_scale_2"].mul_(2), f"{EXPERT}.w3.weight_scale_2"),
         ("mxfp4", fill(f"{EXPERT}.w2.weight_scale", 255), f"{EXPERT}.w2.weight_scale holds NaN"),
+        ("packed", lambda t: t[f"{EXPERT}.w2.weight_scale"].zero_(), f"{EXPERT}.w2.weight_scale holds only zeros"),
+        ("mxfp4", retype_exponents, "is F8_E8M0"),
         ("modelopt mixed", unquantize_indexer, "index_k_proj is unquantized"),
     ],
 )
@@ -105,6 +111,8 @@ def test_damaged_tensors_are_named(made, tmp_path, good, change, named):
         ("mixed", lambda c: c["text_config"].pop("moe_layer_freq"), "moe_layer_freq"),
         ("mixed", lambda c: c["text_config"]["sparse_attention_config"].pop("sparse_topk_blocks"), "topk_blocks"),
         ("mixed", lambda c: c["text_config"].update(hidden_act="silu"), "hidden_act 'silu'"),
+        ("mixed", lambda c: c["text_config"].update(swiglu_beta=0), "swiglu_beta 0"),
+        ("modelopt", rewrite("patch_merge_mlp", "lm_head"), "patch_merge_mlp.linear_1"),
         ("mixed", lambda c: c["vision_config"].pop("img_token_compression_config"), "img_token_compression"),
         ("mixed", lambda c: c.update(architectures=["MiniMaxM3SparseForCausalLM"]), "text-only"),
         ("packed m2", lambda c: c.pop("scoring_func"), "lacks scoring_func"),
@@ -182,3 +190,33 @@ def test_quantize_output_passes_with_a_warning_about_stock_vllm(made):
 
 def test_missing_folder_is_refused_and_not_a_failed_check():
     assert "/no/such" in runs.command("verify", "/no/such", status=2).stderr
+
+
+@pytest.mark.parametrize("key", ["rope_theta", "routed_scaling_factor", "num_experts_per_tok", "swiglu_limit"])
+def test_changed_config_value_shows_against_the_source(made, tmp_path, key):
+    source = made("m3", None)
+    assert key in problems(
+        made, tmp_path, "mixed", "--source", source, config=lambda c: c["text_config"].update({key: 1})
+    )
+
+
+def test_block_fp8_m3_fails_since_vllm_drops_its_scales(made, tmp_path):
+    def to_fp8(tensors):
+        tensors[f"{EXPERT}.w2.weight"] = tensors[f"{EXPERT}.w2.weight"].to(torch.float8_e4m3fn)
+        tensors[f"{EXPERT}.w2.weight_scale_inv"] = torch.ones(1, 1)
+
+    assert "is block FP8" in verify(runs.edited(made("m3", None), tmp_path / "fp8", to_fp8), status=1)["problems"][0]
+
+
+def test_other_tools_spellings_of_a_good_config_pass(made, tmp_path):
+    def static_order(config):
+        for group in config["quantization_config"]["config_groups"].values():
+            group["weights"]["actorder"] = "static"
+
+    verify(runs.edited(made(*GOOD["packed"]), tmp_path / "static", config=static_order))
+    verify(runs.edited(made(*GOOD["modelopt"]), tmp_path / "side", config=lambda c: c.pop("quantization_config")))
+    flags = "--effort", "rtn", "--bits", 4, "--dense-bits", 16
+    packed = runs.quantize(made("m2", None), tmp_path / "packed", *flags, calibrated=False).folder
+    for name, listed in (("listed", {"modules_in_block_to_quantize": ["mlp.experts"]}), ("unlisted", {})):
+        gptq = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, **listed}}
+        verify(runs.edited(packed, tmp_path / name, config=lambda config, gptq=gptq: config.update(gptq)))

@@ -51,6 +51,11 @@ def test_caches_are_fp8_only_when_memory_is_short_or_when_asked(made):
     assert "fp8" not in command(2 * size) + command(1.1 * size, Cache.BF16)
     assert "fp8" in command(2 * size, Cache.FP8)
     assert "will not fit" in command(0.9 * size)
+    passed = ["-tp", "2", "--attention-config.backend", "TRITON_ATTN"]  # two of the eight, and another field
+    assert (
+        "--attention-config.indexer_kv_dtype"
+        in serve_command(str(folder), Gpus(8, 4 * size, True), Cache.AUTO, {}, passed)[0]
+    )
 
 
 def test_rounding_on_load_is_checked_before_vllm_starts(made):

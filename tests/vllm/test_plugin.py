@@ -1,6 +1,7 @@
 """m3q's plugin inside real vLLM. Its torch back end runs as it is, so no kernel of the plugin's is replaced."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -69,17 +70,16 @@ def test_rounding_on_load_equals_quantize_with_the_same_plan(every_width, traine
     assert_matches(engine.prompt_logprobs(trained(family), PROMPT, **ON_LOAD, additional_config=settings), expected)
 
 
-def test_block_fp8_is_rounded_on_load(editable, tmp_path):
+@pytest.mark.parametrize("family", ["m2", "m3"])
+def test_block_fp8_is_rounded_on_load(editable, tmp_path, family):
     def to_fp8(tensors):
-        for name in [
-            name for name in tensors if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))
-        ]:
+        for name in [name for name in tensors if re.search(r"(_proj|\.w[123])\.weight", name) and "vision" not in name]:
             scale = tensors[name].float().abs().max() / 448
             tensors[f"{name}_scale_inv"] = scale.expand([-(-size // 128) for size in tensors[name].shape])
             tensors[name] = (tensors[name] / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
 
     section = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    source = editable("m2", to_fp8, quantization_config=section)
+    source = editable(family, to_fp8, quantization_config=section)
     flags = "--effort", "rtn", "--bits", 4, "--dense-bits", 16
     packed = runs.quantize(source, tmp_path / "packed", *flags, calibrated=False).folder
     expected = reference.logprobs(decoded_twin(runs.convert(source, tmp_path / "bf16", "bf16").folder, packed))
@@ -93,6 +93,7 @@ def test_block_fp8_is_rounded_on_load(editable, tmp_path):
         (lambda tensors: tensors.pop(f"{EXPERT}.w1.scales"), f"{EXPERT}.w1.scales is missing"),
         (lambda tensors: tensors.pop("language_model.model.norm.weight"), "lacks language_model.model.norm"),
         (lambda tensors: tensors[f"{EXPERT}.w2.scales"].fill_(torch.nan), f"{EXPERT}.w2.scales holds NaN"),
+        (lambda tensors: tensors.update({f"{EXPERT}.w2.g_idx": torch.ones(128).int()}), "g_idx reorders"),
     ],
 )
 def test_damaged_tensor_stops_the_start_by_name(every_width, tmp_path, change, named):

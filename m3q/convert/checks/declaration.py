@@ -10,7 +10,7 @@ from m3q.convert.dialects.table import reading_of
 from m3q.convert.survey import UNQUANTIZED, Method, Survey
 from m3q.errors import InputError, with_count
 from m3q.models.inventory import quantization_section, split_name
-from m3q.models.roles import Role
+from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
 
 
@@ -21,7 +21,11 @@ def check_declaration(survey: Survey, findings: Findings) -> None:
     _check_fused_groups(survey, modules, with_plugin, findings)
     try:
         reading = reading_of(section)
-        _check_methods(survey, modules, reading, findings)
+        # With no list, vLLM tells from the headers which GPTQ linears are packed.
+        finds_plain = method == "gptq" and not section.get("modules_in_block_to_quantize")
+        _check_methods(survey, modules, reading, finds_plain, findings)
+        if not finds_plain:
+            _check_tower(survey, reading, findings)
         _check_rules(survey, modules, reading, findings)
     except (AttributeError, IndexError, KeyError, TypeError) as error:  # any part of it may be of any JSON type
         raise InputError(f"config.json has a malformed quantization_config ({error!r}). {CONVERT}") from error
@@ -37,7 +41,9 @@ def check_declaration(survey: Survey, findings: Findings) -> None:
         if method == AUTO_ROUND and findings.plugin_reason:
             findings.warnings.append(f"Without m3q's plugin, vLLM misreads this and may not say so. {CONVERT}")
     if "moe_quant_algo" in section:
-        findings.warnings.append(f"vLLM before 0.35 ignores moe_quant_algo, and misreads the experts. {CONVERT}")
+        findings.warnings.append(
+            "This needs vLLM 0.35, as earlier ones ignore moe_quant_algo. For those, convert it with --target nvfp4."
+        )
 
 
 def why_mixed(survey: Survey, modules: list[ServedModule]) -> str | None:
@@ -66,18 +72,36 @@ def _check_fused_groups(survey: Survey, modules: list[ServedModule], with_plugin
             findings.problems.append(f"{first} and {second}, but vLLM multiplies by them as one and cannot mix these.")
 
 
-def _check_methods(survey: Survey, modules: list[ServedModule], reading: Reading, findings: Findings) -> None:
+def _check_methods(
+    survey: Survey, modules: list[ServedModule], reading: Reading, finds_plain: bool, findings: Findings
+) -> None:
     wrong: dict[tuple[Method, Method], list[str]] = defaultdict(list)
     for module in modules:
         names = [_name(survey, role) for role in module.members]
         with findings.catching():
             for role, name, built in zip(module.members, names, reading.methods(module, names), strict=True):
                 stored = survey.method(role) or built  # a missing one has been reported
+                if finds_plain and stored == UNQUANTIZED and not module.is_routed:
+                    continue
                 if built not in (stored, stored._replace(has_input_scale=False)):  # a spare input scale does no harm
                     wrong[stored, built].append(name)
     for (stored, built), names in wrong.items():
         effect = "no entry of config.json reaches it" if built == UNQUANTIZED else f"config.json makes it {built}"
         findings.problems.append(f"{with_count(names)} is stored as {stored}, but {effect}. {CONVERT}")
+
+
+def _check_tower(survey: Survey, reading: Reading, findings: Findings) -> None:
+    """vLLM asks the config about the vision tower's linears too."""
+    linears = (
+        split_name(official)[0]
+        for official, name in survey.vision_tensors.items()
+        if len(survey.specs[name].shape) == 2
+    )
+    modules = (ServedModule(name, (Role(Kind.VISION, name),), (name,)) for name in linears)
+    if packed := [module.prefix for module in modules if reading.methods(module, [module.prefix]) != [UNQUANTIZED]]:
+        findings.problems.append(
+            f"{with_count(packed)} is unquantized, but config.json does not leave it out. {CONVERT}"
+        )
 
 
 def _check_rules(survey: Survey, modules: list[ServedModule], reading: Reading, findings: Findings) -> None:

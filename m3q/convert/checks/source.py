@@ -2,6 +2,8 @@
 
 import filecmp
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ from m3q.configs.progress import Progress
 from m3q.configs.scheme import PLAIN, UNQUANTIZED, Number
 from m3q.convert.checks.findings import Findings
 from m3q.errors import InputError, with_count
+from m3q.models.architecture import section
 from m3q.models.model import Model
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE, UP, Kind, Role
 
@@ -19,7 +22,8 @@ from m3q.models.roles import DENSE_KINDS, DOWN, GATE, UP, Kind, Role
 # purpose; a misplaced matrix or a doubled scale gives 1 or more.
 _LARGEST_ERROR = {2: 0.8, 3: 0.4, 4: 0.15, 8: 0.02}
 _SAME_FORMAT_ERROR = 1e-5  # a global scale's reciprocal is not exact
-_MAY_BE_ROUNDED = DENSE_KINDS | {Kind.EXPERT}
+_MAY_BE_ROUNDED = DENSE_KINDS | {Kind.EXPERT, Kind.INDEXER}
+_CHANGED_ON_PURPOSE = ("max_position_embeddings", "_token_id")
 _REWRITTEN_BY_TOOLS = ("README.md", ".gitattributes")
 
 
@@ -29,6 +33,7 @@ def compare_with_source(
     shapes = model.architecture.shapes()
     if shapes != source.architecture.shapes():
         raise InputError(f"{source.checkpoint.folder} has other dimensions, so it is not this checkpoint's source.")
+    _compare_configs(model, source, findings)
     by_layer = defaultdict(list)
     for role in shapes:
         by_layer[role.layer or 0].append(role)
@@ -40,6 +45,24 @@ def compare_with_source(
                 _compare_weight(model, source, role, was_rounded)
     _compare_passengers(model, source, findings)
     _compare_side_files(model, source, manifest, findings)
+
+
+def _compare_configs(model: Model, source: Model, findings: Findings) -> None:
+    """Another RoPE base or routing scale changes no shape, and every answer."""
+    configs = (each.family.serving.official_config(each.checkpoint.config) for each in (model, source))
+    found, wanted = (dict(_numbers(section(config, "text_config", config))) for config in configs)
+    for key in sorted(found.keys() & wanted.keys()):
+        if found[key] != wanted[key]:
+            report = findings.warnings if key.endswith(_CHANGED_ON_PURPOSE) else findings.problems
+            report.append(f"config.json has {key} {found[key]}, and the source's has {wanted[key]}. Restore it.")
+
+
+def _numbers(config: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping) and key != "quantization_config":
+            yield from _numbers(value)
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            yield key, value
 
 
 def _compare_weight(model: Model, source: Model, role: Role, was_rounded: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from m3q.configs.scheme import PLAIN
+from m3q.configs.scheme import PLAIN, Number
 from m3q.convert.checks.declaration import check_declaration
 from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.survey import Survey
@@ -28,7 +28,7 @@ def _check_names(survey: Survey, findings: Findings) -> None:
 
 
 def _check_types(survey: Survey, findings: Findings) -> None:
-    coarse = []
+    coarse, block_fp8, typed_exponents = [], [], []
     for role, stored in survey.inventory.weights.items():
         if stored.scheme != PLAIN and role.kind not in _MAY_BE_QUANTIZED:
             findings.problems.append(
@@ -36,9 +36,19 @@ def _check_types(survey: Survey, findings: Findings) -> None:
             )
         elif role.kind is Kind.ROUTER and role.part == "bias" and survey.bits(stored) < 32:
             coarse.append(stored.module)
+        if stored.scheme.number is Number.BLOCK_FP8 and not survey.family.serving.reads_block_fp8:
+            block_fp8.append(stored.module)
+        typed_exponents += [name for name in stored.tensors.values() if survey.specs[name].dtype == "F8_E8M0"]
         for suffix, name in stored.activation_scales.items():
             if suffix in INPUT_SUFFIXES and not survey.specs[name].is_f32_scalar:
                 findings.problems.append(f"{name} is {survey.specs[name]}, and must be one F32 number.")
+    if block_fp8:
+        findings.problems.append(
+            f"{with_count(block_fp8)} is block FP8, whose scales vLLM drops for this family. "
+            "Quantize it, or convert it with --target bf16, nvfp4 or mxfp4."
+        )
+    if typed_exponents:
+        findings.problems.append(f"{with_count(typed_exponents)} is F8_E8M0, and vLLM copies it as U8. {CONVERT}")
     if coarse:
         findings.warnings.append(
             f"{with_count(coarse)} is not F32, as MiniMax stores it. That rounding changes which experts are chosen."
@@ -74,7 +84,8 @@ def _check_config(survey: Survey, findings: Findings) -> None:
     serving = survey.family.serving
     official = serving.official_config(survey.config) | {"architectures": [serving.model_class]}
     tower = survey.family.vision.needed_fields if survey.family.vision and survey.vision_tensors else ()
-    for path in ("architectures", *serving.needed_fields, *tower):
+    given = (path for path in serving.optional_fields if _at(survey.config, path) is not _ABSENT)
+    for path in ("architectures", *serving.needed_fields, *tower, *given):
         found, wanted = _at(survey.config, path), _at(official, path)
         if found is _ABSENT:
             findings.problems.append(f"config.json lacks {path}, which vLLM needs or would guess. {CONVERT}")

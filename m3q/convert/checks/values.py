@@ -36,7 +36,7 @@ def check_values(
             elif suffix in INPUT_SUFFIXES and bool((tensor == 1).all()):
                 placeholders.append(name)
     findings.problems += [f"{with_count(names)} {fault}" for fault, names in faults.items()]
-    if placeholders:
+    if placeholders and "moe_quant_algo" not in quantization_section(survey.config):  # that scales each token itself
         findings.warnings.append(f"{with_count(placeholders)} is exactly 1, so it was probably never measured.")
     _check_shared_scales(survey, checkpoint, findings)
 
@@ -55,6 +55,12 @@ def _fault(stored: StoredWeight, suffix: str, tensor: torch.Tensor) -> str | Non
     values = e8m0.values(tensor) if is_exponent else tensor.float() if tensor.itemsize == 1 else tensor
     if not is_finite(values):
         return f"holds NaN or infinite values. {damaged}"
+    if (
+        suffix in SCALE_SUFFIXES
+        and tensor.numel() > 1
+        and not (tensor.view(torch.uint8) if is_exponent else values).any()
+    ):
+        return f"holds only zeros. {damaged}"
     is_scale = suffix in SCALE_SUFFIXES | INPUT_SUFFIXES and stored.scheme.number is not Number.INTEGER
     if is_scale and values.numel() and (values.min() < 0 or (values.numel() == 1 and not values.any())):
         return f"must be positive. {damaged}"

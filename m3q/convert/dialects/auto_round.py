@@ -29,8 +29,12 @@ class AutoRoundReading:
     def __init__(self, section: Mapping[str, Any]) -> None:
         self._declared = DeclaredSchemes(section)
         self.default = _method(self._declared.default)
+        listed = section.get("modules_in_block_to_quantize") or []  # GPTQ's: parts of names, perhaps in groups
+        self._listed = [part for entry in listed for part in ([entry] if isinstance(entry, str) else entry)]
 
     def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
+        if self._listed and not module.is_routed and not any(part in module.asked[0] for part in self._listed):
+            return [UNQUANTIZED] * len(names)
         return [_method(self._declared.scheme_of(name)) for name in names]
 
     def rules(self) -> Iterable[Rule]:

@@ -15,6 +15,7 @@ from m3q.formats.block_fp8 import BlockFp8
 from m3q.formats.mxfp4 import Mxfp4
 from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
+from m3q.models.roles import Kind
 from m3q.models.served import ServedModule, served_modules
 
 NAME = "compressed-tensors"
@@ -85,7 +86,11 @@ def _method_of(group: Mapping[str, Any], default_format: str) -> Method:
         return Method(BlockFp8.name, Scheme(8, weights["block_structure"][1], Number.BLOCK_FP8))
     floats = (scheme for scheme in (NVFP4, MXFP4, MXFP8) if (scheme.bits, scheme.group_size) == (bits, group_size))
     scheme = Scheme(bits, group_size) if weights.get("type", "int") == "int" else next(floats, None)
-    is_known = scheme is not None and weights.get("symmetric", True) and weights.get("actorder") in (None, "weight")
+    is_known = (
+        scheme is not None
+        and weights.get("symmetric", True)
+        and weights.get("actorder") in (None, False, "weight", "static")
+    )
     if scheme is None or not is_known or _FORMATS[scheme.number] != declared_format:
         return Method(f"{declared_format}, in a variant that m3q does not read", Scheme(bits, group_size))
     return Method(STORAGES[scheme.number], scheme, scheme == NVFP4 and bool(group.get("input_activations")))
@@ -109,7 +114,7 @@ class CompressedTensorsReading:
         asked = module.asked
         if module.is_routed and not any(_matches(pattern, asked[0]) for pattern in self._patterns):
             asked = asked[:3]  # a list of names can hold only the checkpoint's own
-        return agreed(module, (self._method(name, is_linear=".layers." in name) for name in asked))
+        return agreed(module, (self._method(name, is_linear=module.members[0].kind is not Kind.HEAD) for name in asked))
 
     def rules(self) -> Iterable[Rule]:
         for entries, quantizes in ((self._targets, True), (self._ignored, False)):

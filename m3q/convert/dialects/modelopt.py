@@ -15,7 +15,6 @@ from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
 
 NAME = "modelopt"
-SIDE_FILE = "hf_quant_config.json"
 _MIXED = "MIXED_PRECISION"
 _METHODS = {
     "NVFP4": Method(nvfp4.MODELOPT.name, NVFP4, has_input_scale=True),

@@ -45,7 +45,11 @@ def _decode_nvfp4(method, layer):
     # The GPU kernels use the gate's global scale for the up projection too.
     both = layer.w13_weight_scale_2 if method.uses_weight_scale_2_pattern() else layer.w13_weight_global_scale
     both.data[:, 1] = both.data[:, 0]
-    return method.dequantize_weight(layer)
+    decoded = method.dequantize_weight(layer)
+    if isinstance(decoded, tuple):
+        return decoded
+    _, gate_ups, downs = zip(*decoded, strict=True)  # 0.35 gives a few experts at a time
+    return torch.cat(gate_ups), torch.cat(downs)
 
 
 def _apply(method, layer, x, topk_weights, topk_ids, **_):
