@@ -15,7 +15,6 @@ from benchmarks.watch import watch
 from m3q.checkpoint.reader import Checkpoint
 from m3q.models.roles import Kind, Role
 
-REPEATS = 3
 VOCABULARY = 16384  # the real one would make two copied tensors a third of so shallow a model
 
 
@@ -61,12 +60,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mix", choices=WIDTHS, default="expert")
     parser.add_argument("--layers", type=int, default=4, help="about 3 GB each")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--warm", action="store_true", help="read the source from the page cache, not from the disk")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         source = generate_packed(Path(name) / "source", m3_config(args.layers, vocab_size=VOCABULARY), WIDTHS[args.mix])
         sizes = [spec.nbytes for spec in Checkpoint.open(source).specs.values()]
-        rounds = [one_round(source, Path(name) / "output", cold=not args.warm) for _ in range(REPEATS)]
+        rounds = [one_round(source, Path(name) / "output", cold=not args.warm) for _ in range(args.repeats)]
     report = {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
     report |= {
         "ratio_to_cp": report["m3q_s"] / report["cp_s"],

@@ -68,7 +68,7 @@ def convert(
             *run(name, conversion, output, overwrite=overwrite, progress=terminal), time.monotonic() - started
         )
 
-    conclude(work, as_json=as_json, debug=debug)
+    conclude(work, as_json=as_json, debug=debug, runs_layers=target in (Target.NVFP4, Target.MXFP4))
 
 
 def _summary(folder: Path, manifest: Manifest, seconds: float) -> Outcome:

@@ -1,6 +1,7 @@
 """How every command ends: its result on stdout, or one clear error and an exit status."""
 
 import errno
+import gc
 import json
 import sys
 import traceback
@@ -14,6 +15,7 @@ from m3q.cli.terminal import Terminal, printable
 from m3q.errors import CheckError, InputError
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+_MANY_OBJECTS = 2_000_000
 _GO_ON = "Finished work is kept: run the same command to go on."
 
 
@@ -23,8 +25,10 @@ class Outcome(NamedTuple):
     status: int = 0
 
 
-def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool) -> None:
-    terminal = Terminal()
+def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool, runs_layers: bool = False) -> None:
+    terminal, thresholds = Terminal(), gc.get_threshold()
+    if not runs_layers:  # a layer's tensors can hang in cycles, but for headers the collector only costs time
+        gc.set_threshold(_MANY_OBJECTS)
     try:
         with redirect_stdout(sys.stderr):  # libraries print, and stdout is for the result
             outcome = work(terminal)
@@ -36,6 +40,8 @@ def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool)
         if as_json:
             print(json.dumps({"error": message}))
         raise typer.Exit(status) from error
+    finally:
+        gc.set_threshold(*thresholds)
     print(json.dumps(outcome.data) if as_json else printable(outcome.text))
     raise typer.Exit(outcome.status)
 

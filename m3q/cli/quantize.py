@@ -75,7 +75,7 @@ def quantize(
         folder, manifest = run(source or DEMO_MODEL, recipe, output, overwrite=overwrite, progress=terminal)
         return _summary(folder, manifest, time.monotonic() - started)
 
-    conclude(work, as_json=as_json, debug=debug)
+    conclude(work, as_json=as_json, debug=debug, runs_layers=True)
 
 
 def _summary(folder: Path, manifest: Manifest, seconds: float) -> Outcome:
