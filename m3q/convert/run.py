@@ -75,9 +75,10 @@ def convert(
         )
         _require_servable(draft, survey, naming.model, keeps_codes=not job or job.keeps_codes, target=conversion.target)
         progress.say(f"Writing {draft.why}.")
-        side_files = _side_files(
-            given if given.is_complete() else source, keeps_widths=conversion.target is Target.VLLM_NATIVE
-        )
+        holder, held_manifest = naming.model.checkpoint, earlier
+        if given is not source and given.is_complete():  # the user may have mended its template
+            holder, held_manifest = Checkpoint.open(given.folder), given_manifest
+        side_files = _side_files(holder, held_manifest, keeps_widths=conversion.target is Target.VLLM_NATIVE)
         twins = unchanged_shards(draft.shards, naming.model.checkpoint, work.output) if conversion.link else {}
         waiting = (shard for shard in draft.shards if shard.name not in twins and not shard.is_in(work.staged))
         require_disk([(work.output, sum(shard.nbytes for shard in waiting) + side_files.total_bytes)])
@@ -124,11 +125,10 @@ def _require_servable(draft: Draft, source: Survey, model: Model, keeps_codes: b
         raise InputError(f"{target} cannot hold this checkpoint. {findings.problems[0].removesuffix(CONVERT)}")
 
 
-def _side_files(holder: Source, keeps_widths: bool) -> SideFiles:
-    """From the checkpoint that the user named, who may have mended its template, wherever the weights come from."""
+def _side_files(holder: Checkpoint, manifest: Manifest | None, keeps_widths: bool) -> SideFiles:
     replaced = [MANIFEST_FILE, *([] if keeps_widths else [PLAN_FILE, MEASUREMENT_FILE])]
-    is_own_card = bool((manifest := Manifest.of(holder.folder)) and manifest.conversion)
-    side_files = SideFiles.of(Checkpoint.open(holder.folder), [*replaced, *([CARD_FILE] if is_own_card else [])])
+    is_own_card = bool(manifest and manifest.conversion)
+    side_files = SideFiles.of(holder, [*replaced, *([CARD_FILE] if is_own_card else [])])
     return side_files.renaming(CARD_FILE, SOURCE_CARD_FILE)
 
 

@@ -26,6 +26,10 @@ def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = 
     return bitstream.pack(zeros, scheme.bits).repeat(shape[1] // scheme.group_size, shape[0] // 32)
 
 
+def keeps_input_order(g_idx: torch.Tensor, scheme: Scheme) -> bool:
+    return torch.equal(g_idx, torch.arange(len(g_idx), dtype=g_idx.dtype, device=g_idx.device) // scheme.group_size)
+
+
 def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
     scheme = Scheme(weight.bits, weight.codes.shape[1] // weight.scales.shape[1])
     unsigned = weight.codes.view(torch.uint8) + 2 ** (weight.bits - 1)  # wraps, as two's complement needs

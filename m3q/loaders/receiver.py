@@ -11,6 +11,7 @@ from m3q.errors import InputError
 from m3q.formats import gptq, integer
 from m3q.formats.spec import Storage, TensorSpec
 from m3q.loaders.served_model import Matrix
+from m3q.models.model import is_finite
 
 SUFFIXES = ("qweight", "qzeros", "scales", "g_idx", "weight", "weight_scale", "weight_scale_inv")
 _VERIFY = "Run `m3q verify` on the checkpoint."
@@ -65,9 +66,9 @@ class Receiver:
             raise self._fault(suffix, f"is {found}, but config.json calls for {wanted or 'packed tensors'} ({scheme})")
         if suffix == "qzeros" and not torch.equal(tensor, _symmetric_zeros(shape, scheme, tensor.device)):
             raise self._fault(suffix, "holds zero points that are not the symmetric one")
-        if suffix == "g_idx" and not torch.equal(tensor.cpu().long(), torch.arange(shape[1]) // scheme.group_size):
+        if suffix == "g_idx" and not gptq.keeps_input_order(tensor, scheme):
             raise self._fault(suffix, "reorders the inputs")
-        if suffix == "scales" and not tensor.isfinite().all():
+        if suffix == "scales" and not is_finite(tensor):
             raise self._fault(suffix, "holds NaN or infinite values")
 
     def _round_once_complete(self, suffix: str, tensor: torch.Tensor) -> None:
@@ -86,7 +87,7 @@ class Receiver:
             or storage.layout(shape, specs) != specs
         ):
             raise self._fault("weight", f"is {specs['weight']}, but config.json calls for floats {list(shape)}")
-        if not (decoded := storage.decode(parts)).isfinite().all():
+        if not is_finite(decoded := storage.decode(parts)):
             raise self._fault("weight", "holds NaN or infinite values")
         scheme = self._matrix.scheme
         rounded = {"weight": decoded} if scheme == PLAIN else gptq.encode(integer.round_to_nearest(decoded, scheme))

@@ -50,7 +50,6 @@ class Matrix:
 
 @dataclass(frozen=True)
 class ServedModel:
-    family: Family
     architecture: Architecture
     modules: Mapping[str, ServedModule]  # by vLLM's prefix
     matrices: Mapping[Role, Matrix]
@@ -75,9 +74,7 @@ class ServedModel:
         roles = (role for module in modules for role in module.members if role.kind is not Kind.HEAD)
         matrices = {role: _checked(Matrix(family.name_of(role), shapes[role], scheme_of(role))) for role in roles}
         by_prefix = {module.prefix: module for module in modules if module.members[0] in matrices}
-        return cls(
-            family, architecture, by_prefix, matrices, () if is_packed else formats, not is_packed and bool(method)
-        )
+        return cls(architecture, by_prefix, matrices, () if is_packed else formats, not is_packed and bool(method))
 
 
 def _declared(section: Mapping[str, Any], family: Family) -> Callable[[Role], Scheme]:

@@ -47,7 +47,7 @@ def _fault(stored: StoredWeight, suffix: str, tensor: torch.Tensor) -> str | Non
         is_right = torch.equal(tensor, gptq.symmetric_zeros(stored.shape, stored.scheme))
         return None if is_right else "holds zero points that are not the symmetric one. Quantize symmetrically."
     if suffix == "g_idx":
-        is_right = torch.equal(tensor, torch.arange(len(tensor), dtype=tensor.dtype) // stored.scheme.group_size)
+        is_right = gptq.keeps_input_order(tensor, stored.scheme)
         return None if is_right else "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
     if suffix == "weight_shape":
         return None if tuple(tensor.tolist()) == stored.shape else f"disagrees with config.json. {damaged}"
