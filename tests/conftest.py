@@ -17,6 +17,7 @@ torch.set_num_threads(1)
 
 RECIPES = {
     "mixed": (),
+    "narrow": ("--bits", 2.2, "--dense-bits", 2),
     "by layer": ("--mix", "layer", "--bits", 3.5, "--dense-bits", 16),
     "by layer, dense 8": ("--mix", "layer", "--bits", 3.5),
 }
@@ -25,6 +26,11 @@ RECIPES = {
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("M3Q_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")

@@ -56,6 +56,12 @@ def convert(source, output, target="vllm-native", *flags, status=0):
     return command(*words, status=status, folder=output)
 
 
+def evaluate(checkpoint, output, tasks, *flags, status=0):
+    """The report, or with a status of 2 the error."""
+    words = "eval", checkpoint, "-o", output, "--tasks", tasks, "--device", "cpu", "--json", *flags
+    return json.loads(command(*words, status=status).stdout)
+
+
 def verify(folder, *flags, status=0):
     report = json.loads(command("verify", folder, "--json", *flags, status=status).stdout)
     assert report["ok"] == (status == 0) == (not report["problems"])

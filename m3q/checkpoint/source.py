@@ -1,11 +1,13 @@
 """Find a checkpoint, given a folder or a hub id."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, SINGLE_SHARD, Checkpoint
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
+from m3q.configs.manifest import Manifest
 from m3q.configs.paths import user_path
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
@@ -85,6 +87,18 @@ class Source:
         """Complete the hub cache's copy, at the revision that `locate` found."""
         if self.revision:
             _snapshot(self.name, self.revision, FOREIGN_WEIGHTS)
+
+
+def source_named_by(manifest: Manifest, locate: Callable[[str], Source] = Source.locate) -> Source:
+    """The checkpoint that an output was made from, if it is still what it was."""
+    name, revision = manifest.source.get("name"), manifest.source.get("revision")
+    try:
+        original = locate(f"{name}@{revision}" if revision else str(name))
+        if original.fingerprint() != manifest.source.get("fingerprint"):
+            raise InputError("It has changed since.")
+    except InputError as error:
+        raise InputError(f"The original that the manifest names, {name}, cannot be used. {error}") from error
+    return original
 
 
 def _snapshot(repo: str, revision: str | None, skipped: tuple[str, ...]) -> Path:

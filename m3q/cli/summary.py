@@ -1,4 +1,4 @@
-"""What `quantize` and `convert` both say of their result."""
+"""What several commands say of their results."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,3 +35,13 @@ def size_data(folder: Path, manifest: Manifest) -> dict[str, Any]:
         "total_bytes": manifest.total_bytes,
         "unreached_experts": manifest.unreached_experts(),
     }
+
+
+def table_lines(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """The first row has the headings, and the first `left` columns are text. An empty column is left out."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = [
+        [(str.ljust if place < left else str.rjust)(cell, max(map(len, column))) for cell in column]
+        for place, column in enumerate(columns)
+    ]
+    return [f"  {'  '.join(cells)}".rstrip() for cells in zip(*padded, strict=True)]

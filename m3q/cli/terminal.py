@@ -9,6 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from m3q.configs.units import duration_text
 
+_FEW_STEPS = 130
+_SECONDS_BETWEEN_LINES = 30
+
 
 def printable(text: str) -> str:
     """Names come from untrusted checkpoints, and must not steer the terminal."""
@@ -25,7 +28,7 @@ class Terminal:
     def track(self, title: str, steps: Sequence[int], total: int) -> Iterator[int]:
         columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         in_log = not self._console.is_terminal
-        earlier, started = total - len(steps), time.monotonic()
+        earlier, started, logged = total - len(steps), time.monotonic(), 0.0
         with Progress(*columns, console=self._console, disable=in_log) as bar:
             task = bar.add_task("", total=total, completed=earlier)
             for done, step in enumerate(steps, 1):
@@ -33,5 +36,6 @@ class Terminal:
                 elapsed, left = time.monotonic() - started, len(steps) - done
                 note = f"{duration_text(elapsed / done * left)} left" if left else f"took {duration_text(elapsed)}"
                 bar.update(task, advance=1, description=note)
-                if in_log:
+                if in_log and (total <= _FEW_STEPS or not left or elapsed >= logged + _SECONDS_BETWEEN_LINES):
+                    logged = elapsed
                     self.say(f"{title}: {earlier + done}/{total}, {note}")

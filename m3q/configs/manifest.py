@@ -70,9 +70,9 @@ class Manifest:
         return manifest
 
 
-def library_versions() -> dict[str, str]:
+def library_versions(*others: str) -> dict[str, str]:
     versions = {"m3q": __version__, "python": platform.python_version()}
-    for package in ("torch", "triton", "transformers", "auto-round"):
+    for package in ("torch", "triton", "transformers", "auto-round", *others):
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
+from m3q.configs.card import SCORES_HEADING, code_span
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.units import size_text
 
-CARD_FILE = "README.md"
 SOURCE_CARD_FILE = "README.source.md"
 _FRONT_MATTER = re.compile(r"\A\ufeff?---\r?\n(.*?)\n---", re.DOTALL)
 _LICENCE_FIELD = re.compile(r"^(license(?:_name|_link)?):[ \t]*['\"]?([^'\"\r\n]+)", re.MULTILINE)
@@ -27,37 +27,39 @@ def model_card(manifest: Manifest, source_card: Path) -> str:
     metadata = {**licence, "tags": ["m3q"]}
     if is_hub_id:
         metadata |= {"base_model": name, "base_model_relation": "quantized"}
-    licence_parts = [_code(licence[key]) for key in ("license", "license_name") if key in licence]
-    licence_parts += [f"see {_code(file)}" for file in manifest.files if file.upper().startswith(("LICEN", "COPYING"))]
+    licence_parts = [code_span(licence[key]) for key in ("license", "license_name") if key in licence]
+    licence_parts += [
+        f"see {code_span(file)}" for file in manifest.files if file.upper().startswith(("LICEN", "COPYING"))
+    ]
     settings = {**conversion["made_with"], **manifest.settings}
     facts = {
-        "Source": _code(name) + (f", revision {_code(source['revision'])}" if is_hub_id else ""),
+        "Source": code_span(name) + (f", revision {code_span(source['revision'])}" if is_hub_id else ""),
         "Licence": f"The source's: {', '.join(licence_parts) or 'its files name none, so ask its publisher'}",
         "Format": conversion["format"],
         "Experts": f"{manifest.expert_bits:.3f} bits a weight, {manifest.stored_bits:.3f} as stored",
         "Size": f"{size_text(manifest.total_bytes)}, from {size_text(source['total_bytes'])}",
-        "Recipe": ", ".join(_code(f"{key}={value}") for key, value in settings.items() if _is_recipe(key, value)),
+        "Recipe": ", ".join(code_span(f"{key}={value}") for key, value in settings.items() if _is_recipe(key, value)),
     }
     if data := manifest.calibration:
-        names = ", ".join(_code(PurePath(name).name if name.startswith("/") else name) for name in data["sources"])
+        names = ", ".join(code_span(PurePath(name).name if name.startswith("/") else name) for name in data["sources"])
         facts["Calibration"] = f"{data['samples']} × {data['seq_len']} tokens of {names}"
     plugin = "Install m3q beside vLLM first: it holds the plugin. " if conversion["needs_plugin"] else ""
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---"]),
-        f"# {_code(name)}, as {manifest.settings['target']}",
+        f"# {code_span(name)}, as {manifest.settings['target']}",
         f"Made by m3q {manifest.versions['m3q']}. `{MANIFEST_FILE}` has the full record.",
         "\n".join(["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]),
         "## Serve",
         f"{plugin}In this folder:\n\n```\n{serve_command('.', conversion['serve_flags'])}\n```",
-        "## Scores",
-        "None have been measured.",
+        SCORES_HEADING,
+        "None have been measured. `m3q eval --update-card` adds them here.",
     ]
     if conversion["notes"]:
-        sections += ["## Notes", "\n".join(f"- {_code(note)}" for note in conversion["notes"])]
+        sections += ["## Notes", "\n".join(f"- {code_span(note)}" for note in conversion["notes"])]
     if manifest.left_out:
         sections += [
             "## Left out of the source",
-            "\n".join(f"- {_code(k)}: {_code(v)}" for k, v in manifest.left_out.items()),
+            "\n".join(f"- {code_span(k)}: {code_span(v)}" for k, v in manifest.left_out.items()),
         ]
     return "\n\n".join(sections) + "\n"
 
@@ -73,7 +75,3 @@ def _licence_fields(card: Path) -> dict[str, str]:
     with card.open(encoding="utf-8", errors="replace") as file:
         front = _FRONT_MATTER.match(file.read(1 << 20))
     return {key: value.strip() for key, value in _LICENCE_FIELD.findall(front[1] if front else "")}
-
-
-def _code(text: object) -> str:
-    return "`" + "".join(char if char.isprintable() and char not in "`|" else "'" for char in str(text)) + "`"

@@ -8,11 +8,11 @@ from typing import Any
 from m3q.checkpoint.header import StoredTensor
 from m3q.checkpoint.shards import Shard
 from m3q.configs.auto_round import with_quantization
-from m3q.convert.survey import Survey
 from m3q.formats.spec import TensorSpec
 from m3q.models.family import Family
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
+from m3q.models.survey import Survey
 
 
 @dataclass(frozen=True)

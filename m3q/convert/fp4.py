@@ -17,7 +17,6 @@ from m3q.convert.decoded import layer_shards
 from m3q.convert.dialects import compressed_tensors, modelopt
 from m3q.convert.draft import Draft, Naming, specs_of
 from m3q.convert.repack import rows_of
-from m3q.convert.survey import Survey
 from m3q.convert.watching import input_scales, round_router
 from m3q.errors import InputError
 from m3q.formats import nvfp4
@@ -29,6 +28,7 @@ from m3q.formats.spec import Shape, TensorSpec
 from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE, GATE_UP, UP, Kind, Role
 from m3q.models.stream import StreamedModel
+from m3q.models.survey import Survey
 from m3q.tuning.grids import Rounded
 from m3q.tuning.job import TuningJob
 from m3q.tuning.measure import measure

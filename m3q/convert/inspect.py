@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import prod
 
 from m3q.checkpoint.source import Source
-from m3q.convert.survey import Survey
 from m3q.models.inventory import quantization_section
 from m3q.models.roles import DENSE_KINDS, GATE_UP, Kind
+from m3q.models.survey import Survey
 
 
 @dataclass(frozen=True)

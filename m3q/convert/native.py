@@ -14,13 +14,13 @@ from m3q.convert.checks.findings import Findings
 from m3q.convert.dialects import auto_round, compressed_tensors, modelopt
 from m3q.convert.draft import Draft, Naming, specs_of
 from m3q.convert.repack import repacked, rows_of
-from m3q.convert.survey import Survey
 from m3q.errors import with_count
 from m3q.formats import nvfp4
 from m3q.formats.gptq import Gptq
 from m3q.models.inventory import is_stack, members_of, quantization_section
 from m3q.models.roles import Role
 from m3q.models.served import served_modules
+from m3q.models.survey import Survey
 
 
 def draft_native(naming: Naming) -> Draft:

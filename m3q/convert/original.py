@@ -1,6 +1,6 @@
 """Rounding a rounded checkpoint adds the errors up, so the FP4 targets start from the original where they can."""
 
-from m3q.checkpoint.source import Source
+from m3q.checkpoint.source import Source, source_named_by
 from m3q.checkpoint.work import WorkFolder, require_outside
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
@@ -11,14 +11,11 @@ def original_of(given: Source, work: WorkFolder, progress: Progress) -> Source:
     manifest = Manifest.of(given.folder)
     if not manifest or not manifest.is_rounded:
         return given
-    name, revision = manifest.source.get("name"), manifest.source.get("revision")
     try:
-        original = work.locate(f"{name}@{revision}" if revision else str(name))
-        if original.fingerprint() != manifest.source.get("fingerprint"):
-            raise InputError("It has changed since.")
+        original = source_named_by(manifest, work.locate)
     except InputError as error:
-        progress.say(f"The original that the manifest names, {name}, cannot be used. {error}")
+        progress.say(str(error))
         return given
     require_outside(work.output, original.folder)
-    progress.say(f"{given.name} is already quantized, so this starts from its original, {name}.")
+    progress.say(f"{given.name} is already quantized, so this starts from its original, {original.name}.")
     return original

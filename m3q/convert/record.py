@@ -3,18 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from m3q.configs.card import CARD_FILE
 from m3q.configs.manifest import MANIFEST_FILE, Manifest, library_versions
-from m3q.configs.scheme import Number
-from m3q.convert.card import CARD_FILE
 from m3q.convert.checks.findings import Findings
 from m3q.convert.draft import Draft
-from m3q.convert.survey import Survey
 from m3q.models.inventory import quantization_section
-
-
-def is_coarse(survey: Survey) -> bool:
-    """FP8 does not count: MiniMax publishes its originals that way."""
-    return any(stored.scheme.number in (Number.INTEGER, Number.NVFP4, Number.MXFP4) for stored in survey.experts)
 
 
 def manifest_of(
@@ -57,7 +50,7 @@ def manifest_of(
         conversion={
             "from": read_from,
             "made_with": made_with,
-            "is_rounded": was_rounded or is_coarse(survey),
+            "is_rounded": was_rounded or survey.is_coarse,
             "quant_method": quantization_section(draft.config).get("quant_method"),
             "format": draft.why,
             "needs_plugin": bool(findings.plugin_reason),

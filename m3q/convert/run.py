@@ -11,11 +11,12 @@ from m3q.checkpoint.side_files import MODELOPT_FILE, SideFiles
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder, output_folder
 from m3q.checkpoint.writer import write_index
+from m3q.configs.card import CARD_FILE
 from m3q.configs.conversion import Conversion, Target
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.stored import replacing, write_json
-from m3q.convert.card import CARD_FILE, SOURCE_CARD_FILE, model_card
+from m3q.convert.card import SOURCE_CARD_FILE, model_card
 from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.checks.structure import check_structure
 from m3q.convert.checks.tokenizer import check_tokenizer
@@ -26,12 +27,12 @@ from m3q.convert.dialects import modelopt
 from m3q.convert.draft import Draft, Naming
 from m3q.convert.native import draft_native
 from m3q.convert.original import original_of
-from m3q.convert.record import is_coarse, manifest_of
-from m3q.convert.survey import Survey
+from m3q.convert.record import manifest_of
 from m3q.convert.verify import check_weights
 from m3q.errors import CheckError, InputError
 from m3q.models.inventory import quantization_section
 from m3q.models.model import Model
+from m3q.models.survey import Survey
 
 _ERRORS_ADD_UP = (
     "The input is already quantized, and no original was found, so the errors of both roundings add up. "
@@ -50,7 +51,7 @@ def convert(
         if conversion.scheme and given_manifest and given_manifest.settings.get("text_only"):
             conversion = replace(conversion, text_only=True)  # the original must not bring the tower back
         survey.inventory.require_sound()
-        was_rounded = is_coarse(survey) or bool(earlier and earlier.is_rounded)
+        was_rounded = survey.is_coarse or bool(earlier and earlier.is_rounded)
         settings, job, notes = {"source": source.fingerprint(), **conversion.settings}, None, []
         if conversion.scheme:
             from m3q.convert.fp4 import Fp4Job, Fp4Output  # the tuner's imports would double a quick conversion

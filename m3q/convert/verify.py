@@ -14,9 +14,9 @@ from m3q.convert.checks.source import compare_with_source
 from m3q.convert.checks.structure import check_structure
 from m3q.convert.checks.tokenizer import check_tokenizer
 from m3q.convert.checks.values import check_values
-from m3q.convert.survey import Survey
 from m3q.errors import InputError
 from m3q.models.model import Model
+from m3q.models.survey import Survey
 
 
 @torch.no_grad()

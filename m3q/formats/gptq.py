@@ -30,6 +30,12 @@ def keeps_input_order(g_idx: torch.Tensor, scheme: Scheme) -> bool:
     return torch.equal(g_idx, torch.arange(len(g_idx), dtype=g_idx.dtype, device=g_idx.device) // scheme.group_size)
 
 
+def is_plain(parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> bool:
+    """Whether the codes and scales say it all: the zero points are symmetric, and the inputs in order."""
+    is_symmetric = torch.equal(parts["qzeros"], symmetric_zeros(shape, scheme, parts["qzeros"].device))
+    return is_symmetric and ("g_idx" not in parts or keeps_input_order(parts["g_idx"], scheme))
+
+
 def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
     scheme = Scheme(weight.bits, weight.codes.shape[1] // weight.scales.shape[1])
     unsigned = weight.codes.view(torch.uint8) + 2 ** (weight.bits - 1)  # wraps, as two's complement needs

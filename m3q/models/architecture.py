@@ -7,6 +7,7 @@ from typing import Any
 from m3q.errors import InputError
 from m3q.formats.spec import Shape
 from m3q.models.activation import Activation
+from m3q.models.indexer import Indexer
 from m3q.models.roles import DOWN, GATE, UP, Kind, Role
 
 # Well above MiniMax's 62 layers and 256 experts; they keep a damaged config from exhausting memory.
@@ -24,12 +25,21 @@ class Architecture:
     activation: Activation
     layer_shapes: Mapping[Role, Shape]  # every weight inside the layers, routed experts apart
     tied_head: bool
+    longest_context: int
+    indexer: Indexer | None = None
     routed_gain: float = 1.0  # what the weighted sum of experts is multiplied by on its way to the residual
     logit_divisor: float = 1.0
 
     @property
     def expert_weights(self) -> int:
         return len(self.moe_layers) * self.experts * 3 * self.expert_width * self.hidden_size
+
+    def cached_numbers(self, layer: int) -> tuple[int, int]:
+        """How many a token leaves in the layer's key-value cache, and in its indexer's."""
+        keys, index_keys = (
+            self.layer_shapes.get(Role(kind, "k", layer), (0,)) for kind in (Kind.ATTENTION, Kind.INDEXER)
+        )
+        return 2 * keys[0], index_keys[0]
 
     def shapes(self) -> dict[Role, Shape]:
         """Every weight that the text model needs, with gate, up and each expert on their own."""

@@ -31,6 +31,7 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         activation=Activation(),
         layer_shapes=shapes,
         tied_head=bool(config.get("tie_word_embeddings")),
+        longest_context=size_field(config, "max_position_embeddings", 2048),
         routed_gain=number_field(config, "residual_multiplier", 1.0),
         logit_divisor=number_field(config, "logits_scaling", 1.0),
     )

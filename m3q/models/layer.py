@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, Kind, Role
 _READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
 _BATCH_TOKENS = 4096
 _EXPERT_TOKENS = 16384
+
+Product = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Expert(NamedTuple):
@@ -67,6 +69,9 @@ class Dispatch:
     def token_counts(self) -> list[int]:
         return [len(assignment.tokens) for assignment in self.assignments]
 
+    def chosen_experts(self) -> list[int]:
+        return [number for number, count in enumerate(self.token_counts()) if count]
+
 
 def require_finite_output(tensor: torch.Tensor, layer: int) -> None:
     if not is_finite(tensor):
@@ -94,11 +99,11 @@ class Layer:
         model: Model,
         index: int,
         module: nn.Module,
-        arguments: Callable[[int], dict[str, Any]],
+        arguments: Callable[[int, int], dict[str, Any]],
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        """`module` has no weights yet. `arguments` gives its masks and positions for a batch size."""
+        """`module` has no weights yet. `arguments(first, count)` gives the masks and positions of those windows."""
         self.model, self.index, self.module = model, index, module
         self.device, self.dtype = device, dtype
         self.architecture = model.architecture
@@ -134,9 +139,9 @@ class Layer:
     def batches(self, hidden: torch.Tensor) -> Sequence[torch.Tensor]:
         return hidden.split(max(_BATCH_TOKENS // hidden.shape[1], 1))
 
-    def run_batch(self, batch: torch.Tensor) -> tuple[torch.Tensor, Dispatch | None]:
+    def run_batch(self, batch: torch.Tensor, first: int = 0) -> tuple[torch.Tensor, Dispatch | None]:
         """The layer's output less the routed experts' share, and their work. Differentiable."""
-        output = self.module(batch, **self._arguments(len(batch)))
+        output = self.module(batch, **self._arguments(first, len(batch)))
         if not self.has_experts:
             return output, None
         inputs, choices, weights = self._recorder.calls.pop()
@@ -146,10 +151,11 @@ class Layer:
     def run_without_experts(self, hidden: torch.Tensor) -> Dispatch | None:
         """`run_batch` over all windows, with the output written over `hidden`."""
         inputs = torch.empty_like(hidden) if self.has_experts else hidden
-        routing = []
+        routing, first = [], 0
         for batch, batch_inputs in zip(self.batches(hidden), self.batches(inputs), strict=True):
-            output, dispatch = self.run_batch(batch)
+            output, dispatch = self.run_batch(batch, first)
             batch.copy_(output)
+            first += len(batch)
             if dispatch:
                 batch_inputs.copy_(dispatch.inputs.view_as(batch))
                 routing.append((dispatch.choices, dispatch.weights))
@@ -159,26 +165,33 @@ class Layer:
         return Dispatch(inputs.flatten(0, 1), choices, weights, self.architecture.experts)
 
     def add_experts(self, hidden: torch.Tensor, dispatch: Dispatch) -> None:
-        for number, expert in self.experts():
+        for number, expert in self.experts(dispatch.chosen_experts()):
             self.add_expert(hidden, dispatch, number, expert)
 
     def add_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, expert: Expert) -> None:
+        self.add_products(hidden, dispatch, number, *(partial(nn.functional.linear, weight=w) for w in expert))
+
+    def add_products(
+        self, hidden: torch.Tensor, dispatch: Dispatch, number: int, gate_up: Product, down: Product
+    ) -> None:
         for tokens, _, weights in dispatch.assignments[number].pieces():
-            middle = self.architecture.activation(dispatch.inputs[tokens] @ expert.gate_up.T)
-            hidden.flatten(0, 1).index_add_(0, tokens, middle.mul_(weights) @ expert.down.T)
+            middle = self.architecture.activation(gate_up(dispatch.inputs.index_select(0, tokens)))
+            hidden.flatten(0, 1).index_add_(0, tokens, down(middle.mul_(weights)))
 
     def expert(self, number: int) -> Expert:
         roles = (Role(Kind.EXPERT, part, self.index, number) for part in (GATE_UP, DOWN))
         return Expert(*(self.model.weight(role, self.device).to(self.dtype) for role in roles))
 
-    def experts(self) -> Iterator[tuple[int, Expert]]:
-        numbers = range(self.architecture.experts if self.has_experts else 0)
+    def experts(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[int, Expert]]:
+        """All of them, unless some are named."""
+        if numbers is None:
+            numbers = range(self.architecture.experts if self.has_experts else 0)
         if self.device.type == "cpu":
             yield from ((number, self.expert(number)) for number in numbers)
             return
         with ThreadPoolExecutor(_READ_AHEAD) as pool:
             ahead: deque[Future[Expert]] = deque(pool.submit(self.expert, n) for n in numbers[:_READ_AHEAD])
-            for number in numbers:
-                if number + _READ_AHEAD in numbers:
-                    ahead.append(pool.submit(self.expert, number + _READ_AHEAD))
+            for place, number in enumerate(numbers, _READ_AHEAD):
+                if place < len(numbers):
+                    ahead.append(pool.submit(self.expert, numbers[place]))
                 yield number, ahead.popleft().result()

@@ -80,6 +80,7 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         activation=Activation(),
         layer_shapes=shapes,
         tied_head=bool(config.get("tie_word_embeddings")),
+        longest_context=size_field(config, "max_position_embeddings", 131072),
     )
 
 
@@ -104,4 +105,5 @@ MINIMAX_M2 = Family(
         block_name="mlp",
         options=parser_options("minimax_m2", "minimax_m2"),
     ),
+    thinking_tags=("<think>", "</think>"),
 )

@@ -7,6 +7,7 @@ from m3q.formats.spec import Shape
 from m3q.models.activation import Activation
 from m3q.models.architecture import Architecture, attention_shapes, mlp_shapes, number_field, section, size_field
 from m3q.models.family import Family
+from m3q.models.indexer import Indexer
 from m3q.models.minimax_m2 import MINIMAX_LAYER_NAMES, in_either_block, router_shapes, with_partial_rope
 from m3q.models.minimax_m3_config import M3_SERVING, indexer_sizes, layer_flags
 from m3q.models.minimax_m3_vision import M3_VISION
@@ -21,6 +22,17 @@ def _indexer_shapes(text: Mapping[str, Any], flags: list[int], hidden: int) -> d
     shapes = {"q": (heads * size, hidden), "k": (size, hidden), "q_norm": (size,), "k_norm": (size,)}
     layers = (layer for layer, flag in enumerate(flags) if flag)
     return {Role(Kind.INDEXER, part, layer): shape for layer in layers for part, shape in shapes.items()}
+
+
+def _indexer(text: Mapping[str, Any]) -> Indexer:
+    sizes, sparse = indexer_sizes(text), section(text, "sparse_attention_config", {})
+    return Indexer(
+        head_size=sizes["sparse_index_dim"],
+        block_size=sizes["sparse_block_size"],
+        kept_blocks=sizes["sparse_topk_blocks"],
+        local_blocks=sparse.get("sparse_local_block", text.get("index_local_blocks", 1)),
+        norm_epsilon=number_field(text, "rms_norm_eps", 1e-6),
+    )
 
 
 def _architecture(config: Mapping[str, Any]) -> Architecture:
@@ -55,6 +67,8 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         ),
         layer_shapes=shapes,
         tied_head=bool(text.get("tie_word_embeddings")),
+        longest_context=size_field(text, "max_position_embeddings", 131072),
+        indexer=_indexer(text) if any(has_indexer) else None,
         routed_gain=number_field(text, "routed_scaling_factor", 2.0),
     )
 
@@ -89,4 +103,5 @@ MINIMAX_M3 = Family(
     head_names=("language_model.lm_head", "lm_head"),
     serving=M3_SERVING,
     vision=M3_VISION,
+    thinking_tags=("<mm:think>", "</mm:think>"),
 )

@@ -4,7 +4,7 @@ import torch
 
 from m3q.configs.measurement import LayerCosts
 from m3q.models.layer import Dispatch, Layer
-from m3q.models.stream import Head
+from m3q.models.skeleton import Head
 from m3q.tuning.costs import costs_by_width, group_sensitivity
 
 _LOGIT_TOKENS = 512

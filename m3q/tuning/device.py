@@ -13,12 +13,19 @@ _FIRST_WITH_BF16 = (8, 0)
 
 def choose_device(name: str, earlier_type: str | None, progress: Progress) -> torch.device:
     """`earlier_type` is that of an unfinished run in the output folder."""
+    if name == "auto" and earlier_type == "cuda" and not torch.cuda.is_available():
+        raise InputError("The unfinished run here used a GPU, and none is visible now. Check the driver.")
+    device = named_device(name)
+    if device.type == "cuda" and (failure := triton_failure(device)):
+        progress.say(f"Triton does not work here ({failure}), so tuning uses plain torch, which is much slower.")
+    return device
+
+
+def named_device(name: str) -> torch.device:
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         # Every expert has another number of tokens, and fixed segments lose a quarter of the memory to that.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if name == "auto":
-        if earlier_type == "cuda" and not torch.cuda.is_available():
-            raise InputError("The unfinished run here used a GPU, and none is visible now. Check the driver.")
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
@@ -35,6 +42,4 @@ def choose_device(name: str, earlier_type: str | None, progress: Progress) -> to
     if torch.cuda.get_device_capability(device) < _FIRST_WITH_BF16:
         raise InputError(f"{torch.cuda.get_device_name(device)} has no BF16. Use a newer GPU, or --device cpu.")
     torch.cuda.set_device(device)  # Triton launches on the current one
-    if failure := triton_failure(device):
-        progress.say(f"Triton does not work here ({failure}), so tuning uses plain torch, which is much slower.")
     return device

@@ -13,10 +13,10 @@ from m3q.convert.checks.structure import check_structure
 from m3q.convert.decoded import draft_decoded
 from m3q.convert.draft import Naming
 from m3q.convert.native import draft_native
-from m3q.convert.survey import Survey
 from m3q.formats import nvfp4
 from m3q.models.inventory import split_name
 from m3q.models.model import Model
+from m3q.models.survey import Survey
 from tests import real, runs, tiny
 
 

@@ -10,7 +10,10 @@ CPU = torch.device("cpu")
 
 def streamed_logits(folder, windows):
     stream = StreamedModel(Model.open(folder), windows.shape[1], CPU)
-    return stream.head()(stream.final_hidden(windows))
+    hidden = stream.embed(windows)
+    for index in range(stream.model.architecture.layers):
+        stream.layer(index)(hidden)
+    return stream.head()(hidden)
 
 
 # M3's indexer keeps every block at 32 tokens, and two of six at 96.

@@ -45,7 +45,9 @@ def kl(reference_logits, logits):
 
 def test_head_gradient_predicts_the_kl_of_a_small_change(trained):
     stream = StreamedModel(Model.open(trained("m2")), 64, CPU)
-    hidden, head = stream.final_hidden(tiny.windows(128, 64, seed=2)), stream.head()
+    hidden, head = stream.embed(tiny.windows(128, 64, seed=2)), stream.head()
+    for index in range(stream.model.architecture.layers):
+        stream.layer(index)(hidden)
     change = 0.02 * hidden.std() * torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
     predicted = (head_gradient(head, hidden, seed=0) * change).sum(-1).square().mean() / 2
     assert predicted.item() == pytest.approx(kl(head(hidden), head(hidden + change)).mean().item(), rel=0.15)

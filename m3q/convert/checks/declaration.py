@@ -7,11 +7,11 @@ from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.dialects.auto_round import AutoRoundReading
 from m3q.convert.dialects.reading import Reading
 from m3q.convert.dialects.table import reading_of
-from m3q.convert.survey import UNQUANTIZED, Method, Survey
 from m3q.errors import InputError, with_count
 from m3q.models.inventory import quantization_section, split_name
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
+from m3q.models.survey import UNQUANTIZED, Method, Survey
 
 
 def check_declaration(survey: Survey, findings: Findings) -> None:

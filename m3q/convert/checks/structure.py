@@ -6,11 +6,11 @@ from typing import Any
 from m3q.configs.scheme import PLAIN, Number
 from m3q.convert.checks.declaration import check_declaration
 from m3q.convert.checks.findings import CONVERT, Findings
-from m3q.convert.survey import Survey
 from m3q.errors import with_count
 from m3q.formats.table import INPUT_SUFFIXES
 from m3q.models.roles import DENSE_KINDS, Kind, Role
 from m3q.models.served import naming_faults
+from m3q.models.survey import Survey
 
 _ABSENT = object()
 _MAY_BE_QUANTIZED = DENSE_KINDS | {Kind.EXPERT, Kind.INDEXER}

@@ -7,7 +7,6 @@ import torch
 from m3q.checkpoint.reader import Checkpoint
 from m3q.configs.scheme import PLAIN, Number
 from m3q.convert.checks.findings import Findings
-from m3q.convert.survey import Survey
 from m3q.errors import with_count
 from m3q.formats import e8m0, gptq
 from m3q.formats.nvfp4 import Nvfp4
@@ -16,6 +15,7 @@ from m3q.models.inventory import StoredWeight, quantization_section
 from m3q.models.model import is_finite
 from m3q.models.roles import Kind
 from m3q.models.served import served_modules
+from m3q.models.survey import Survey
 
 
 def check_values(

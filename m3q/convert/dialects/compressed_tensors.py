@@ -9,7 +9,6 @@ from typing import Any
 from m3q.configs.patterns import pattern_finds
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, Number, Scheme
 from m3q.convert.dialects.reading import Rule, agreed
-from m3q.convert.survey import UNQUANTIZED, Method, Survey
 from m3q.formats import nvfp4
 from m3q.formats.block_fp8 import BlockFp8
 from m3q.formats.mxfp4 import Mxfp4
@@ -17,6 +16,7 @@ from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
 from m3q.models.roles import Kind
 from m3q.models.served import ServedModule, served_modules
+from m3q.models.survey import UNQUANTIZED, Method, Survey
 
 NAME = "compressed-tensors"
 _FORMATS = {

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from m3q.convert.survey import Method
 from m3q.errors import InputError
 from m3q.models.served import ServedModule
+from m3q.models.survey import Method
 
 
 class Rule(NamedTuple):

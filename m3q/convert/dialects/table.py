@@ -8,9 +8,9 @@ from m3q.convert.dialects import compressed_tensors, modelopt
 from m3q.convert.dialects.auto_round import AutoRoundReading
 from m3q.convert.dialects.fp8 import Fp8Reading
 from m3q.convert.dialects.reading import Reading, Rule, agreed
-from m3q.convert.survey import UNQUANTIZED, Method
 from m3q.errors import InputError
 from m3q.models.served import ServedModule
+from m3q.models.survey import UNQUANTIZED, Method
 
 
 class _NoSection:

@@ -2,15 +2,20 @@
 
 import json
 import re
-from datetime import datetime
+from datetime import date
 from functools import cached_property
 from typing import Any
 
 from m3q.tuning.calibration.rows import Chat
 
 # Some templates print today's date. A run resumed tomorrow must get the same tokens.
-_TODAY = datetime(2025, 1, 15)
+_TODAY = date(2025, 1, 15)
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+def on_day(template: str, day: date) -> str:
+    """The template with its clock stopped."""
+    return _CLOCK.sub(lambda call: call[1] + day.strftime(call[2]) + call[1], template)
 
 
 class ChatTemplate:
@@ -65,8 +70,7 @@ class ChatTemplate:
 
     def _apply(self, messages: list[dict[str, Any]], tools: list[Any]) -> str | None:
         try:
-            source = self._tokenizer.get_chat_template(tools=tools or None)
-            source = _CLOCK.sub(lambda call: call[1] + _TODAY.strftime(call[2]) + call[1], source)
+            source = on_day(self._tokenizer.get_chat_template(tools=tools or None), _TODAY)
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools or None, chat_template=source, tokenize=False
             )

@@ -3,7 +3,9 @@
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from m3q.errors import InputError
 from m3q.tuning.calibration.decoding import Characters, open_bytes
@@ -11,7 +13,9 @@ from m3q.tuning.calibration.json_records import json_records
 from m3q.tuning.calibration.rows import Row, Text, parse_row
 from m3q.tuning.calibration.tables import delimited_records, parquet_records
 
-SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_RUNNING_TEXT = (".txt", ".md")
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (*_RUNNING_TEXT, *RECORD_SUFFIXES)
 _LISTED = ", ".join(SUFFIXES)
 # What describes a downloaded dataset is not part of it.
 _SIDE_FILE = re.compile(r"(readme|licen[sc]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
@@ -40,21 +44,31 @@ def data_files(folder: Path) -> list[Path]:
 
 def read_rows(path: Path, passage_chars: int = 8192) -> Iterator[Row | None]:
     """The file's rows in order, with None for a blank one. Running text comes in passages."""
+    if suffix_of(path) in _RUNNING_TEXT:
+        with _opened(path) as stream:
+            yield from _passages(Characters(stream, str(path)), passage_chars)
+    else:
+        yield from (parse_row(record, where) for record, where in read_records(path))
+
+
+def read_records(path: Path) -> Iterator[tuple[Any, str]]:
+    """Those of a table or a JSON file, each with where it is."""
     suffix, name = suffix_of(path), str(path)
-    if suffix not in SUFFIXES:
+    with _opened(path) as stream:
+        if suffix == ".parquet":
+            yield from parquet_records(stream, name)
+        else:
+            yield from (delimited_records if suffix in (".csv", ".tsv") else json_records)(Characters(stream, name))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    name = str(path)
+    if suffix_of(path) not in SUFFIXES:
         raise InputError(f"{name}: the suffix names no known format. Use one of {_LISTED}, gzipped or not.")
     try:
         with open_bytes(path) as stream:
-            if suffix in (".txt", ".md"):
-                yield from _passages(Characters(stream, name), passage_chars)
-                return
-            if suffix == ".parquet":
-                records = parquet_records(stream, name)
-            elif suffix in (".csv", ".tsv"):
-                records = delimited_records(Characters(stream, name))
-            else:
-                records = json_records(Characters(stream, name))
-            yield from (parse_row(record, where) for record, where in records)
+            yield stream
     except PermissionError:
         raise InputError(f"{name} cannot be read: permission denied. Change its permissions.") from None
     except (OSError, EOFError, zlib.error, UnicodeError) as error:

@@ -40,9 +40,9 @@ def parse_dataset(spec: str) -> Dataset | None:
 
 def fetch(datasets: Sequence[Dataset], folder: Path, chars: int, row_chars: int) -> dict[Dataset, Path | str]:
     """For each dataset, a JSON Lines file in `folder`, or the reason why there is none."""
-    if reason := _unusable():
+    if reason := unusable():
         return dict.fromkeys(datasets, reason)
-    refusals = _probe({dataset.name for dataset in datasets})
+    refusals = probe({dataset.name for dataset in datasets})
     targets = {
         dataset: folder / f"{index}.jsonl" for index, dataset in enumerate(datasets) if not refusals[dataset.name]
     }
@@ -50,14 +50,14 @@ def fetch(datasets: Sequence[Dataset], folder: Path, chars: int, row_chars: int)
     return {dataset: refusals[dataset.name] or _outcome(targets[dataset], unfinished) for dataset in datasets}
 
 
-def _unusable() -> str:
+def unusable() -> str:
     for variable in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
         if os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE"):
             return f"{variable} is set"
     return "" if importlib.util.find_spec("datasets") else "the datasets package is not installed"
 
 
-def _probe(names: set[str]) -> dict[str, str]:
+def probe(names: set[str]) -> dict[str, str]:
     """Why each dataset cannot be had, or "" if it can."""
     from huggingface_hub import HfApi
 

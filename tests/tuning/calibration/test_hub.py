@@ -120,7 +120,7 @@ print(*hub.fetch([hub.Dataset("acme/a")], Path(), 1, 1).values(), "torch" in sys
 
 @needs_datasets
 def test_download_that_stalls_is_killed(load, said, silent_hub, monkeypatch):
-    monkeypatch.setattr(hub, "_probe", lambda names: dict.fromkeys(names, ""))
+    monkeypatch.setattr(hub, "probe", lambda names: dict.fromkeys(names, ""))
     monkeypatch.setattr(hub, "STALL_SECONDS", 0.2)
     started = time.monotonic()
     assert load().sources == ("built-in corpus",)

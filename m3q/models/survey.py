@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from m3q.checkpoint.reader import read_config
 from m3q.checkpoint.side_files import MODELOPT_FILE
 from m3q.checkpoint.source import Source
-from m3q.configs.scheme import PLAIN, Scheme
+from m3q.configs.scheme import PLAIN, Number, Scheme
 from m3q.configs.stored import read_json
 from m3q.formats.plain import Plain
 from m3q.formats.spec import DTYPES, TensorSpec
@@ -87,6 +87,11 @@ class Survey:
     @cached_property
     def experts(self) -> list[StoredWeight]:
         return [stored for role, stored in self.inventory.weights.items() if role.kind is Kind.EXPERT]
+
+    @property
+    def is_coarse(self) -> bool:
+        """FP8 does not count: MiniMax publishes its originals that way."""
+        return any(stored.scheme.number in (Number.INTEGER, Number.NVFP4, Number.MXFP4) for stored in self.experts)
 
     @property
     def expert_bits(self) -> float:

@@ -1,0 +1,128 @@
+"""`m3q eval`: its flags and its table."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from m3q.cli import options
+from m3q.cli.outcome import FAILED, Outcome, conclude
+from m3q.cli.summary import table_lines
+from m3q.cli.terminal import Terminal
+from m3q.configs.evaluation import Backend, Evaluation
+from m3q.configs.paths import user_path
+from m3q.configs.units import parse_count, size_text
+from m3q.errors import InputError
+
+
+def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+_TASKS, _GATES, _BACKENDS = "Tasks", "Gates, which exit with 1", "Back ends"
+
+
+def evaluate(
+    tasks: Annotated[
+        list[str], _option(_TASKS, "kl, needle, or lm-eval's tasks, groups or YAML files, with commas between.")
+    ],
+    checkpoints: Annotated[
+        list[str] | None,
+        Argument(metavar="[CKPT]...", help="Folders or hub ids.", show_default="the newest output here"),
+    ] = None,
+    reference: Annotated[
+        str | None, Option(metavar="SRC", help="The original, or none.", show_default="from the manifest")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="The report's folder.", show_default="NAME-eval-TASKS")
+    ] = None,
+    limit: Annotated[int | None, _option(_TASKS, "Samples of each task, and windows for kl.")] = None,
+    data: Annotated[Path | None, _option(_TASKS, "A folder with the tasks' rows, in place of the hub.")] = None,
+    num_fewshot: Annotated[int | None, _option(_TASKS, "Examples in a prompt.", show_default="the task's")] = None,
+    chat: Annotated[
+        bool | None, _option(_TASKS, "Apply the chat template.", "--chat/--no-chat", show_default="to generate")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, _option(_TASKS, "For a reply.", show_default="the task's, and 16,384 more to reason")
+    ] = None,
+    text: Annotated[Path | None, _option(_TASKS, "For kl and needle.", show_default="a built-in one")] = None,
+    seq_len: Annotated[int | None, _option(_TASKS, "Tokens in a window of kl.", show_default="by model")] = None,
+    context: Annotated[list[str] | None, _option(_TASKS, "Lengths for needle, such as 8k,32k.")] = None,
+    allow_unsafe_code: Annotated[
+        bool, _option(_TASKS, "Let a task run the code that the model writes.", "--allow-unsafe-code")
+    ] = False,
+    max_drop: Annotated[float | None, _option(_GATES, "The most that a score may drop: 0.02 is two points.")] = None,
+    max_kl: Annotated[float | None, _option(_GATES, "The highest mean KL.")] = None,
+    metric: Annotated[str | None, _option(_GATES, "Which score counts.", show_default="the task's first")] = None,
+    backend: Annotated[Backend, _option(_BACKENDS, "kl always runs in torch.")] = Backend.AUTO,
+    device: options.Device = "auto",
+    url: Annotated[str | None, _option(_BACKENDS, "The candidate's server. The key is OPENAI_API_KEY.")] = None,
+    reference_url: Annotated[str | None, _option(_BACKENDS, "The reference's server.")] = None,
+    api_model: Annotated[str | None, _option(_BACKENDS, "The candidate's name on its server.")] = None,
+    reference_api_model: Annotated[str | None, _option(_BACKENDS, "The reference's name on its server.")] = None,
+    timeout: Annotated[float, _option(_BACKENDS, "Seconds to wait for one reply.")] = Evaluation.timeout,
+    vllm_args: Annotated[str, _option(_BACKENDS, "More arguments for `vllm serve`, in quotes.")] = "",
+    fresh: Annotated[bool, Option("--fresh", help="Use no cached result.")] = False,
+    update_card: Annotated[bool, Option("--update-card", help="Add the scores to the checkpoint's README.md.")] = False,
+    as_json: options.JsonFlag = False,
+    debug: options.DebugFlag = False,
+) -> None:
+    """Measure what checkpoints lost against their original. After an interruption, the same command goes on."""
+
+    def work(terminal: Terminal) -> Outcome:
+        try:
+            vllm_arguments = tuple(shlex.split(vllm_args))
+        except ValueError as error:
+            raise InputError(f"--vllm-args cannot be split into words ({error}). Check its quotes.") from error
+        evaluation = Evaluation(
+            tasks=tuple(dict.fromkeys(_listed(tasks))),
+            reference=reference,
+            limit=limit,
+            data=data and user_path(data),
+            text=text and user_path(text),
+            seq_len=seq_len,
+            contexts=tuple(parse_count(word, "--context") for word in _listed(context or [])),
+            num_fewshot=num_fewshot,
+            chat=chat,
+            max_tokens=max_tokens,
+            metric=metric,
+            max_drop=max_drop,
+            max_kl=max_kl,
+            backend=backend,
+            device=device,
+            url=url,
+            reference_url=reference_url,
+            api_model=api_model,
+            reference_api_model=reference_api_model,
+            timeout=timeout,
+            vllm_arguments=vllm_arguments,
+            allow_unsafe_code=allow_unsafe_code,
+            fresh=fresh,
+            update_card=update_card,
+        )
+        names = checkpoints or [options.given_or_latest(None, terminal)]
+        from m3q.eval.run import evaluate as run
+
+        return _summary(*run(names, evaluation, output, progress=terminal))
+
+    conclude(work, as_json=as_json, debug=debug, runs_layers=True)
+
+
+def _listed(values: list[str]) -> list[str]:
+    return [word.strip() for value in values for word in value.split(",") if word.strip()]
+
+
+def _summary(folder: Path, report: dict[str, Any]) -> Outcome:
+    from m3q.eval.report.files import PAGE_FILE
+    from m3q.eval.report.rows import HEADINGS, rows_of
+
+    def about(model: dict[str, Any]) -> str:
+        return f"{model['name']} ({size_text(model['total_bytes'])}, experts at {model['expert_bits']:.2f} bits)"
+
+    lines = [f"Reference: {about(report['reference'])}"] if report["reference"] else []
+    for entry in report["checkpoints"]:
+        lines += [f"Candidate: {about(entry)}", "", *table_lines([HEADINGS, *rows_of(entry["results"])], left=2), ""]
+    lines += [f"Note: {note}" for note in report["notes"]] + [f"Failed: {fault}" for fault in report["failures"]]
+    lines.append(f"Report: {folder / PAGE_FILE}")
+    return Outcome(report | {"output": str(folder)}, "\n".join(lines), 0 if report["ok"] else FAILED)

@@ -1,0 +1,81 @@
+"""What the user asks of `eval`."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from m3q.errors import InputError
+
+KL, NEEDLE = "kl", "needle"
+NO_REFERENCE = "none"
+
+
+class Backend(StrEnum):
+    AUTO = "auto"
+    TORCH = "torch"
+    VLLM = "vllm"
+    API = "api"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """None leaves a setting to the task, the model or the device."""
+
+    tasks: tuple[str, ...]
+    reference: str | None = None
+    limit: int | None = None
+    data: Path | None = None
+    text: Path | None = None
+    seq_len: int | None = None
+    contexts: tuple[int, ...] = ()
+    num_fewshot: int | None = None
+    chat: bool | None = None
+    max_tokens: int | None = None
+    metric: str | None = None
+    max_drop: float | None = None
+    max_kl: float | None = None
+    backend: Backend = Backend.AUTO
+    device: str = "auto"
+    url: str | None = None
+    reference_url: str | None = None
+    api_model: str | None = None
+    reference_api_model: str | None = None
+    timeout: float = 1800
+    vllm_arguments: tuple[str, ...] = ()
+    allow_unsafe_code: bool = False
+    fresh: bool = False
+    update_card: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.tasks:
+            raise InputError(f"--tasks names no task. Give gsm8k, {KL}, {NEEDLE}, or any other of lm-eval's.")
+        for flag, value, least in (
+            ("--limit", self.limit, 1),
+            ("--seq-len", self.seq_len, 2),
+            ("--context", min(self.contexts, default=None), 128),
+            ("--num-fewshot", self.num_fewshot, 0),
+            ("--max-tokens", self.max_tokens, 1),
+            ("--max-drop", self.max_drop, 0),
+            ("--max-kl", self.max_kl, 0),
+            ("--timeout", self.timeout, 0.1),
+        ):
+            if value is not None and not least <= value < math.inf:
+                raise InputError(f"{flag} is {value}. Give {least} or more.")
+        if self.backend is Backend.API and not self.url:
+            raise InputError("--backend api needs the server's address: --url http://HOST:8000/v1.")
+        if self.url and self.backend not in (Backend.AUTO, Backend.API):
+            raise InputError(f"--url names a server, and --backend {self.backend} would not use it. Drop one of them.")
+        for flag, given, users in (
+            ("--max-kl", self.max_kl, (KL,)),
+            ("--seq-len", self.seq_len, (KL,)),
+            ("--text", self.text, (KL, NEEDLE)),
+            ("--context", self.contexts or None, (NEEDLE,)),
+        ):
+            if given is not None and not set(users) & set(self.tasks):
+                raise InputError(f"{flag} is for {' and '.join(users)}, which --tasks does not name. Add the task.")
+
+    @property
+    def kl_bound(self) -> float | None:
+        """KL has its own unit, so --max-drop means it only where it can mean nothing else."""
+        return self.max_drop if self.max_kl is None and self.tasks == (KL,) else self.max_kl

@@ -1,0 +1,66 @@
+"""The `vllm` back end: the very server that `m3q serve` starts, on loopback, for as long as it is needed."""
+
+import ctypes
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from m3q.checkpoint.source import Source
+from m3q.errors import CheckError, InputError
+from m3q.eval.backends.endpoint import Endpoint
+
+SERVED_NAME = "model"
+_START_SECONDS = 3600  # hundreds of gigabytes may have to be read
+_STOP_SECONDS = 20
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@contextmanager
+def vllm_server(source: Source, length: int, passed: Sequence[str], timeout: float, log: Path) -> Iterator[Endpoint]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", secrets.token_hex(), timeout)
+    name = f"{source.name}@{source.revision}" if source.revision else source.name
+    ours = ["--max-model-len", str(length), "--generation-config", "vllm"]
+    fixed = ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", SERVED_NAME]
+    prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
+    with log.open("wb") as output:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "m3q", "serve", name, "--cache", "bf16", "--", *ours, *passed, *fixed],
+            env={"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_API_KEY": str(endpoint.key)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+            # Even if this process is killed, the server must not go on holding the GPUs.
+            preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM),
+        )
+    try:
+        _wait_for(server, endpoint, log)
+        yield endpoint
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(_STOP_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def _wait_for(server: "subprocess.Popen[bytes]", endpoint: Endpoint, log: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(InputError):
+            endpoint.request("/models", retries=False)
+            return
+        time.sleep(1)
+    lines = log.read_text(errors="replace").splitlines()
+    cause = next((line for line in lines if "Error: " in line or "error: " in line), "".join(lines[-1:]))
+    raise CheckError(f"vLLM did not start: {cause:.500}\nIts log is {log}. Try --vllm-args, or --backend torch.")

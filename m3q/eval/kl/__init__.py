@@ -1,0 +1,1 @@
+"""`--tasks kl`: the two models side by side, a layer at a time."""

@@ -1,0 +1,56 @@
+"""The report's plots."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from m3q.models.survey import Survey
+from m3q.plotting import figure_of, svg_of
+
+_WIDTH_COLOURS = {2: "#d55e00", 3: "#f0c571", 4: "#56b4e9", 8: "#0b4f8a", 16: "#888888", 32: "#333333"}
+
+
+def width_map(survey: Survey) -> bytes:
+    from matplotlib.colors import to_rgb
+    from matplotlib.patches import Patch
+
+    layers, experts = survey.architecture.moe_layers, survey.architecture.experts
+    widths, (figure, panels) = [survey.widths(layer) for layer in layers], figure_of(2, height=4)
+    for panel, (key, title) in zip(panels, {"gate_up_bits": "Gate and up", "down_bits": "Down"}.items(), strict=True):
+        pixels = [[to_rgb(_WIDTH_COLOURS[bits]) for bits in row[key]] for row in widths]
+        panel.imshow(
+            pixels, aspect="auto", interpolation="none", extent=(-0.5, experts - 0.5, layers[-1] + 0.5, layers[0] - 0.5)
+        )
+        panel.set(title=title, xlabel="Expert", ylabel="Layer")
+        panel.locator_params(integer=True)
+    used = sorted({bits for row in widths for column in row.values() for bits in column})
+    figure.legend(handles=[Patch(color=_WIDTH_COLOURS[b], label=f"{b} bits") for b in used], loc="outside right upper")
+    return svg_of(figure)
+
+
+def error_by_layer(results: Sequence[Mapping[str, Any]]) -> bytes:
+    """Checkpoints go by their numbers on the page, so that no name is drawn."""
+    from matplotlib.ticker import PercentFormatter
+
+    figure, panels = figure_of(2)
+    titles = {"output_error": "Relative error of the layer's output", "routing_changed": "Routing choices changed"}
+    for panel, (key, title) in zip(panels, titles.items(), strict=True):
+        for number, result in enumerate(results, 1):
+            panel.plot([layer[key] for layer in result["layers"]], marker=".", label=f"Checkpoint {number}")
+        panel.plot([layer[key] for layer in results[0]["noise_floor"]["layers"]], "k--", label="Noise floor")
+        panel.set(title=title, xlabel="Layer", ylim=(0, None))
+        panel.locator_params(axis="x", integer=True)
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+    panels[0].legend()
+    return svg_of(figure)
+
+
+def kl_against_size(sizes: Sequence[int], results: Sequence[Mapping[str, Any]]) -> bytes:
+    figure, (panel,) = figure_of(1)
+    for number, (size, result) in enumerate(zip(sizes, results, strict=True), 1):
+        panel.plot(size / 1e9, result["mean"], "o", markersize=8, clip_on=False)
+        panel.annotate(str(number), (size / 1e9, result["mean"]), xytext=(7, 4), textcoords="offset points")
+    panel.axhline(results[0]["noise_floor"]["mean"], color="k", linestyle="--", label="Noise floor")
+    panel.margins(0.15)
+    panel.set(xlabel="Size, GB", ylabel="Mean KL, nats a token", ylim=(0, None))
+    panel.legend()
+    return svg_of(figure)

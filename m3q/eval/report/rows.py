@@ -1,0 +1,52 @@
+"""Results as rows of text, for the terminal, the page and the model card."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from m3q.configs.evaluation import KL
+
+
+class Row(NamedTuple):
+    task: str
+    metric: str
+    samples: str = ""
+    reference: str = ""
+    candidate: str = ""
+    difference: str = ""
+    interval: str = ""
+    flips: str = ""
+
+
+HEADINGS = Row("Task", "Metric", "Samples", "Reference", "Candidate", "Difference", "95% interval", "Lost / gained")
+
+
+def rows_of(results: Mapping[str, Any]) -> list[Row]:
+    return [row for task, result in results.items() for row in (_kl_rows if task == KL else _task_rows)(task, result)]
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    return "" if value is None else f"{value:{sign}.3f}" if abs(value) < 1e5 else f"{value:{sign}.3g}"
+
+
+def _task_rows(task: str, result: Mapping[str, Any]) -> Iterator[Row]:
+    for name in dict.fromkeys([result["metric"], *result["metrics"]]):
+        each = result["metrics"][name]
+        scores = _number(each["reference"]), _number(each["candidate"]), _number(each["delta"], "+")
+        interval = " to ".join(_number(end, "+") for end in each["interval"] or ())
+        flips = f"{each['lost']} / {each['gained']}" if "lost" in each else ""
+        yield Row(task, name, f"{each['samples']:,}", *scores, interval, flips)
+    if counts := result.get("unfinished"):
+        reference = "" if counts["reference"] is None else str(counts["reference"])
+        yield Row(task, "unfinished replies", "", reference, str(counts["candidate"]))
+
+
+def _kl_rows(task: str, result: Mapping[str, Any]) -> Iterator[Row]:
+    """The reference's column has the noise floor, which is the reference's own distance from itself."""
+    floor, samples = result["noise_floor"], f"{result['samples']} × {result['seq_len']:,}"
+    interval = " to ".join(f"{end:.3g}" for end in result["interval"] or ())
+    yield Row(task, "mean KL", samples, f"{floor['mean']:.3g} (noise floor)", f"{result['mean']:.3g}", "", interval)
+    yield Row(task, "99th percentile", "", f"{floor['p99']:.3g} (noise floor)", f"{result['p99']:.3g}")
+    agreement = f"{floor['top1_agreement']:.1%} (noise floor)", f"{result['top1_agreement']:.1%}"
+    yield Row(task, "top-1 agreement", "", *agreement)
+    ours, theirs = (result["perplexity"][key] for key in ("candidate", "reference"))
+    yield Row(task, "perplexity", "", _number(theirs), _number(ours), f"{ours / theirs - 1:+.1%}")

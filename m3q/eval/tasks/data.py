@@ -1,0 +1,102 @@
+"""Where lm-eval's tasks get their rows: local files, or the hub once it has shown that it is there."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+
+from m3q.errors import InputError
+from m3q.tuning.calibration import hub
+from m3q.tuning.calibration.files import RECORD_SUFFIXES, data_files, read_records, suffix_of
+from m3q.tuning.calibration.rows import field_name
+
+_SPLITS = {"train": "train", "test": "test", "dev": "dev", "validation": "validation", "valid": "validation"}
+_SHARD_NUMBER = re.compile(r"-\d{4,}(-of-\d+)?(-[0-9a-f]{16})?$")
+_BUILDERS = ("json", "csv", "parquet", "text", "arrow")
+
+
+@contextmanager
+def rows_from(folder: Path | None) -> Iterator[None]:
+    """Tasks call `load_dataset` from their own code too, so for the while it is that function that is replaced."""
+    if folder and not folder.is_dir():
+        raise InputError(f"--data is {folder}, which is not a folder. Give the one that holds gsm8k-test.jsonl, say.")
+    load = partial(_load, datasets.load_dataset, folder, cache(_refusal))
+    with patch.object(datasets, "load_dataset", load):
+        yield
+
+
+def _refusal(name: str) -> str:
+    return hub.unusable() or hub.probe({name})[name]
+
+
+def _load(
+    original: Callable[..., Any],
+    folder: Path | None,
+    refusal: Callable[[str], str],
+    path: str,
+    name: str | None = None,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    if path in _BUILDERS or (not folder and Path(path).exists()):
+        return original(path, name, *rest, **options)
+    if folder:
+        splits = _local_splits(folder, path, name)
+        return splits[options["split"]] if options.get("split") else splits
+    reason = refusal(path)
+    try:  # offline, a copy from an earlier download still loads
+        with patch.object(datasets.config, "HF_HUB_OFFLINE", bool(reason)):
+            return original(path, name, *rest, **options)
+    except Exception as error:  # the hub's, the network's and the parser's own
+        raise InputError(
+            f"The dataset {path} cannot be loaded: {reason or type(error).__name__}. Put its files in a folder, "
+            f"named like {Path(path).name}-test.jsonl, and give that as --data DIR."
+        ) from error
+
+
+class _Splits(datasets.DatasetDict):
+    advice = ""
+
+    def __missing__(self, split: str) -> Any:
+        raise InputError(self.advice.replace("SPLIT", split))
+
+
+def _local_splits(folder: Path, path: str, config: str | None) -> Any:
+    """A file serves if its path names a split and nothing foreign to the dataset. The most specific files win."""
+    own = {*_words(path), *_words(config or ""), "data"}
+    found: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for file in data_files(folder):
+        stem = file.relative_to(folder).as_posix().lower().removesuffix(".gz").removesuffix(suffix_of(file))
+        words = _words(_SHARD_NUMBER.sub("", stem))
+        splits = words & _SPLITS.keys()
+        if suffix_of(file) in RECORD_SUFFIXES and len(splits) == 1 and words - splits <= own:
+            found[_SPLITS[splits.pop()]][len(words)].append(file)
+    loaded = _Splits({split: _table(files[max(files)]) for split, files in found.items()})
+    loaded.advice = f"{folder} has no SPLIT split of {path}. Add it as {Path(path).name}-SPLIT.jsonl."
+    return loaded
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", text.lower()))
+
+
+def _table(files: list[Path]) -> Any:
+    if len({(file.parent, suffix_of(file)) for file in files}) > 1 or not all(
+        len(files) == 1 or _SHARD_NUMBER.search(file.name.partition(".")[0]) for file in files
+    ):
+        raise InputError(f"{files[0]} and {files[1]} seem to be the same split. Keep one of them.")
+    rows = []
+    for record, where in (pair for file in files for pair in read_records(file)):
+        if record is not None and not isinstance(record, dict):
+            raise InputError(f"{where}: a row must have named fields, such as question and answer.")
+        if record and any(value not in (None, "") for value in record.values()):
+            rows.append({field_name(key): value for key, value in record.items()} | record)
+    if not rows:
+        raise InputError(f"{files[0]} has no rows. Copy or export it again.")
+    return datasets.Dataset.from_list(rows)

@@ -1,0 +1,113 @@
+"""A task or group of lm-eval's. Its own code builds the prompts and gives the scores."""
+
+import os
+import random
+from collections import defaultdict
+from contextlib import redirect_stderr
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.evaluator import evaluate
+
+from m3q.configs.evaluation import Evaluation
+from m3q.errors import InputError
+from m3q.eval.conversation import Conversation
+from m3q.eval.questions import Answers
+from m3q.eval.tasks.adapter import Adapter
+from m3q.eval.tasks.graded import Case, Graded, Metric
+from m3q.eval.tasks.groups import pooled
+from m3q.eval.tasks.numeric import NUMERIC, gold_number, stated_number
+
+
+class HarnessSuite:
+    def __init__(self, name: str, loaded: dict[str, Any], evaluation: Evaluation, conversation: Conversation) -> None:
+        self._name, self._loaded, self._conversation = name, loaded, conversation
+        if evaluation.chat and not conversation.template:
+            raise InputError("--chat was given, but the model has no chat template. Drop the flag.")
+        # A reasoning model's template ends inside its reasoning, where no option of a multiple choice is likely.
+        generates = any(task.OUTPUT_TYPE == "generate_until" for task in loaded["tasks"].values())
+        is_chat = bool(conversation.template) and (generates if evaluation.chat is None else evaluation.chat)
+        self._settings = {"limit": evaluation.limit, "apply_chat_template": is_chat, "fewshot_as_multiturn": True}
+
+        listener = Adapter(conversation)
+        self._seed()
+        for task in loaded["tasks"].values():
+            with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):  # a progress bar for each task
+                task.build_all_requests(
+                    **self._settings, chat_template=listener.apply_chat_template if is_chat else None
+                )
+            requests: dict[str, list[Any]] = defaultdict(list)
+            for request in task.instances:
+                requests[request.request_type] += [request] * request.repeats
+            for kind, alike in requests.items():
+                getattr(listener, kind)(alike)
+        self.questions = listener.asked
+
+    def grade(self, answers: Answers) -> dict[str, Graded]:
+        model = Adapter(self._conversation, answers)
+        self._seed()
+        with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):
+            found = evaluate(model, self._loaded, **self._settings, bootstrap_iters=0, confirm_run_unsafe_code=True)
+        tasks = {
+            name: _graded(task, found["results"][name], found["samples"][name], model)
+            for name, task in self._loaded["tasks"].items()
+        }
+        members = {name: [t.task_name for t in g.get_all_tasks()] for name, g in self._loaded["groups"].items()}
+        if not members and len(tasks) > 1:  # a tag
+            members = {self._name: list(tasks)}
+        groups = {
+            name: pooled([tasks[member] for member in names], _scores(found["results"].get(name, {})))
+            for name, names in members.items()
+        }
+        scored = {name: graded for name, graded in (groups | tasks).items() if graded.metrics}
+        whole = next(iter(groups), None)  # the outermost
+        return {name: replace(graded, is_member=whole in scored and name != whole) for name, graded in scored.items()}
+
+    def _seed(self) -> None:
+        random.seed(DEFAULT_RANDOM_SEED)
+        for task in self._loaded["tasks"].values():
+            task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
+
+
+def _scores(results: dict[str, Any]) -> dict[str, float]:
+    """By `metric,filter`, as lm-eval names them, or by the metric alone where there is no filter."""
+    return {
+        key.removesuffix(",none"): float(value)
+        for key, value in results.items()
+        if "," in key and "_stderr," not in key and not isinstance(value, str | dict | None)
+    }
+
+
+def _graded(task: Any, results: dict[str, Any], log: list[dict[str, Any]], model: Adapter) -> Graded:
+    metrics = {}
+    for key, score in _scores(results).items():
+        name, _, filter_name = key.partition(",")
+        items = [row[name] for row in log if row["filter"] == (filter_name or "none") and name in row]
+        items = [item.item() if getattr(item, "shape", None) == () else item for item in items]
+        metric = Metric(score, items, higher_is_better=task.higher_is_better().get(name) is not False)
+        metrics[key] = replace(metric, aggregate=task.aggregation().get(name, metric.aggregate))
+
+    rows = [row for row in log if row["filter"] == log[0]["filter"]]
+    questions = [str(task.doc_to_text(row["doc"])) for row in rows]
+    if task.OUTPUT_TYPE != "generate_until":
+        return Graded(metrics, [Case(text, *_choices(row)) for text, row in zip(questions, rows, strict=True)], log=log)
+
+    replies = {request.doc_id: model.replies[id(request)] for request in task.instances}
+    for row in log:
+        row["replies"], row["finished"] = zip(*replies[row["doc_id"]], strict=True)
+    golds = [gold_number(str(row["target"])) for row in rows]
+    if None not in golds:
+        stated = (stated_number(row["resps"][0][0]) if row["finished"][0] else None for row in rows)
+        metrics[NUMERIC] = Metric.share([number == gold for number, gold in zip(stated, golds, strict=True)])
+    cases = [Case(text, str(row["target"]), row["replies"][0]) for text, row in zip(questions, rows, strict=True)]
+    return Graded(metrics, cases, sum(not all(row["finished"]) for row in rows), log)
+
+
+def _choices(row: dict[str, Any]) -> tuple[str, str]:
+    """The right option, and every option with its log-likelihood."""
+    options, target = [str(arguments[-1]).strip() for arguments in row["arguments"]], row["target"]
+    scores = (found[0][0] if isinstance(found[0], tuple) else found[0] for found in row["resps"])
+    lines = (f"{score:.2f}  {option}" for score, option in zip(scores, options, strict=True))
+    return options[target] if isinstance(target, int) and 0 <= target < len(options) else str(target), "\n".join(lines)

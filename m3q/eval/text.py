@@ -1,0 +1,47 @@
+"""The text that `kl` and `needle` read: the user's, or one that needs no network.
+
+The default is model-written prose (held_out.txt) and four modules of Python's own. Calibration's default has neither.
+"""
+
+import sysconfig
+from collections import Counter
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from m3q.errors import InputError
+from m3q.tuning.calibration.encoding import Encoder, check_ids
+from m3q.tuning.calibration.files import data_files, read_rows
+from m3q.tuning.calibration.rows import Row, Text, Tokens
+
+HELD_OUT_MODULES = ("textwrap", "heapq", "fractions", "argparse")
+
+
+def text_tokens(path: Path | None, tokenizer: Any, count: int, vocab_size: int = 2**31) -> list[int]:
+    """The first `count`, or as many as there are."""
+    encoder, tokens = Encoder(lambda: tokenizer, vocab_size, Counter()), list[int]()
+    for row in filter(None, _rows(path) if path else _default_rows()):
+        if isinstance(row, Tokens):
+            check_ids(row, vocab_size)
+        ids = encoder.encode(row)
+        tokens += ids.tolist() + ([] if isinstance(row, Text) and row.running else encoder.separator(row, ids).tolist())
+        if len(tokens) >= count:
+            break
+    if len(tokens) < 2:
+        raise InputError(f"{path} holds no text. Give another --text, or leave it out for the default.")
+    return tokens[:count]
+
+
+def _rows(path: Path) -> Iterator[Row | None]:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder. Check --text.")
+    for file in data_files(path) if path.is_dir() else [path]:
+        yield from read_rows(file)
+
+
+def _default_rows() -> Iterator[Row]:
+    yield Text((files(__package__) / "held_out.txt").read_text(encoding="utf-8"), running=True)
+    for module in HELD_OUT_MODULES:
+        if (path := Path(sysconfig.get_path("stdlib")) / f"{module}.py").is_file():
+            yield Text(path.read_text(encoding="utf-8"), running=True)

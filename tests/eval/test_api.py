@@ -1,0 +1,157 @@
+"""Servers that fail, the cache, the gate and the report."""
+
+import json
+import re
+import threading
+from html.parser import HTMLParser
+
+import pytest
+
+from tests import runs, tiny
+from tests.eval import tasks
+
+KEY = "sk-not-for-reports"
+
+
+@pytest.fixture
+def gsm8k(made, tmp_path, monkeypatch):
+    monkeypatch.setattr("m3q.eval.backends.endpoint.PAUSES", (0.01, 0.01))
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+    def run(url, *flags, count=6, status=0, checkpoint=None):
+        given = "--data", tasks.gsm8k_folder(tmp_path / "data", count), "--num-fewshot", 0, "--url", url
+        given += "--reference-url", url, "--reference-api-model", "original"
+        return runs.evaluate(
+            checkpoint or made("m2", "mixed"), tmp_path / "out", "gsm8k", *given, *flags, status=status
+        )
+
+    return run
+
+
+def number_of(body):
+    text = body["messages"][0]["content"] if "messages" in body else tiny.tokenizer().decode(body["prompt"])
+    return int(re.search(r"What is (\d+)", text)[1])
+
+
+def right_unless(wrong_in_candidate, wrong_in_reference=(), dress=""):
+    def respond(body):
+        number = number_of(body)
+        is_wrong = number in (wrong_in_reference if body["model"] == "original" else wrong_in_candidate)
+        return tasks.completion(f"{dress}#### {0 if is_wrong else 2 * number + 9}")
+
+    return respond
+
+
+def test_difference_flips_and_gate(gsm8k):
+    with tasks.server(right_unless(range(12), [11, 12, 13])) as (url, _):
+        passed = gsm8k(url, "--max-drop", 0.225, count=40)
+        failed = gsm8k(url, "--max-drop", 0.2, count=40, status=1)
+    result = passed["results"]["gsm8k"]
+    assert (result["reference"], result["candidate"], result["lost"], result["gained"]) == (37 / 40, 28 / 40, 11, 2)
+    assert result["delta"] == pytest.approx(-9 / 40) and result["verdict"] == "worse"
+    assert passed["ok"] and "gate might go the other way" in passed["notes"][0]
+    assert not failed["ok"] and "dropped by 0.225" in failed["failures"][0]
+
+
+def test_small_sample_is_called_too_small(gsm8k):
+    with tasks.server(right_unless([0])) as (url, _):
+        assert "6 is too small to tell" in gsm8k(url)["notes"][0]
+
+
+def test_second_candidate_costs_half_and_other_settings_cost_all(gsm8k, made):
+    with tasks.server(right_unless([])) as (url, seen):
+        gsm8k(url)
+        assert len(seen) == 12
+        gsm8k(url, checkpoint=made("m2", "by layer"))
+        assert [request["model"] for request in seen[12:]] == ["the-model"] * 6
+        gsm8k(url, "--max-tokens", 9)
+        assert len(seen) == 30
+        gsm8k(url, "--fresh")
+        assert len(seen) == 42
+
+
+def test_interrupted_run_keeps_its_finished_samples(gsm8k, monkeypatch, tmp_path):
+    monkeypatch.setattr("m3q.eval.backends.api._AT_ONCE", 1)
+    monkeypatch.setenv("M3Q_CACHE", str(tmp_path / "cache"))
+    broken = [4]
+    with tasks.server(lambda body: (503, {}) if number_of(body) in broken else right_unless([])(body)) as (url, seen):
+        assert "HTTP 503" in gsm8k(url, status=2)["error"]
+        assert list(map(number_of, seen)) == [0, 1, 2, 3, 4, 4, 4]
+        (answers,) = tmp_path.glob("cache/**/answers.jsonl")
+        answers.write_bytes(answers.read_bytes()[:-5])  # as if it had been killed while writing
+        broken.clear()
+        assert gsm8k(url)["results"]["gsm8k"]["candidate"] == 1
+    assert list(map(number_of, seen[7:10])) == [3, 4, 5] and len(seen) == 16
+
+
+def test_passing_faults_and_time_outs_are_retried(gsm8k):
+    faults = iter(["slow", 429])
+
+    def respond(body):
+        if (fault := next(faults, None)) == "slow":
+            threading.Event().wait(1.5)
+        return (fault, {}) if fault == 429 else right_unless([])(body)
+
+    with tasks.server(respond) as (url, seen):
+        assert gsm8k(url, "--timeout", 0.7, count=1)["results"]["gsm8k"]["candidate"] == 1
+    assert len(seen) >= 4
+
+
+def test_key_is_sent_and_never_written(gsm8k, tmp_path, monkeypatch):
+    monkeypatch.setenv("M3Q_CACHE", str(tmp_path / "cache"))
+    with tasks.server(right_unless([])) as (url, seen):
+        report = gsm8k(f"{url}?token={KEY}")
+    with tasks.server(lambda body: (401, f"bad key {KEY}")) as (url, refused):
+        error = gsm8k(url, count=1, status=2)["error"]
+    assert seen[0]["authorization"] == f"Bearer {KEY}" and len(refused) == 1 and "HTTP 401" in error
+    assert not any(
+        KEY.encode() in text for text in [*runs.contents(tmp_path).values(), json.dumps([report, error]).encode()]
+    )
+
+
+def test_chat_endpoint_gets_messages_and_its_reasoning_is_kept_apart(gsm8k):
+    def respond(body):
+        is_cut = number_of(body) == 0
+        message = {"reasoning": "#### 9", "content": None if is_cut else f"#### {2 * number_of(body) + 9}"}
+        return 200, {"choices": [{"message": message, "finish_reason": "length" if is_cut else "stop"}]}
+
+    with tasks.server(respond) as (url, seen):
+        result = gsm8k(f"{url}/chat/completions")["results"]["gsm8k"]
+    assert seen[0]["path"] == "/v1/chat/completions"
+    assert (result["candidate"], result["unfinished"]["candidate"]) == (5 / 6, 1)
+
+
+def test_page_is_self_contained_and_keeps_text_as_text(gsm8k, made, tmp_path):
+    class Page(HTMLParser):
+        def __init__(self):
+            super().__init__()
+            self.tags, self.links, self.text = set(), [], ""
+
+        def handle_starttag(self, tag, attributes):
+            self.tags.add(tag)
+            self.links += [value for name, value in attributes if name in ("src", "href")]
+
+        def handle_data(self, data):
+            self.text += data
+
+    markup = "</pre><script>alert(1)</script>"
+    odd = runs.edited(made("m2", "mixed"), tmp_path / "<iframe>")
+    with tasks.server(right_unless([2], dress=markup)) as (url, _):
+        gsm8k(url, "--reference", made("m2", None), checkpoint=odd)
+    (page := Page()).feed((tmp_path / "out" / "m3q-report.html").read_text())
+    assert not {"script", "iframe", "link"} & page.tags
+    assert page.links and all(link.startswith("data:") for link in page.links)
+    assert f"{markup}#### 13" in page.text and f"{markup}#### 0" in page.text and "<iframe>" in page.text
+
+
+def test_scores_join_the_model_card_once(gsm8k, made, tmp_path):
+    folder = runs.convert(made("m2", "mixed"), tmp_path / "native").folder
+    before = (folder / "README.md").read_text().partition("## Scores")[0]
+    runs.evaluate(folder, tmp_path / "kl", "kl", "--limit", 1, "--seq-len", 32, "--update-card")
+    with tasks.server(right_unless([2])) as (url, _):
+        for _ in range(2):
+            gsm8k(url, "--update-card", checkpoint=folder)
+    card = (folder / "README.md").read_text()
+    assert card.startswith(before) and card.count("## Scores") == 1 and "None have been" not in card
+    assert card.count("`exact_match,strict-match` | 6 | 1.000 | 0.833 | -0.167") == card.count("`mean KL`") == 1
+    runs.verify(folder)

@@ -1,0 +1,135 @@
+"""lm-eval's tasks through m3q, against lm-eval's own `hf` model."""
+
+import json
+import socket
+
+import pytest
+
+from tests import runs, tiny
+from tests.eval import tasks
+from tests.vllm.decoded import decoded_twin
+
+
+def stock(folder, task, task_folder=None, **settings):
+    from lm_eval import evaluator
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    model = HFLM(pretrained=tiny.load(folder), tokenizer=tiny.tokenizer(), backend="causal")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluator, "add_env_info", lambda results: None)  # it runs pip
+        return evaluator.simple_evaluate(
+            model, tasks=[task], task_manager=TaskManager(include_defaults=False, include_path=task_folder), bootstrap_iters=0, **settings
+        )
+
+
+@pytest.mark.parametrize(("family", "chat"), [("m2", True), ("granite", False)])
+def test_gsm8k_equals_stock_lm_eval_sample_for_sample(trained, made, tmp_path, family, chat):
+    import lm_eval.tasks
+
+    data, candidate = tasks.gsm8k_folder(tmp_path / "data", count=4), made(family, "mixed")
+    flags = "--data", data, "--max-tokens", 24, "--chat" if chat else "--no-chat"
+    report = runs.evaluate(candidate, tmp_path / "out", "gsm8k", *flags)
+
+    files = {split: str(data / f"gsm8k-{split}.jsonl") for split in ("train", "test")}
+    config = {"task": "gsm8k", "include": f"{lm_eval.tasks.__path__[0]}/gsm8k/gsm8k.yaml", "dataset_path": "json"}
+    config |= {"dataset_name": None, "dataset_kwargs": {"data_files": files, "cache_dir": str(tmp_path / "arrow")}}
+    (tmp_path / "gsm8k.yaml").write_text(json.dumps(config))
+    twin = decoded_twin(trained(family), runs.edited(candidate, tmp_path / "copy"))
+    for role, folder in (("reference", trained(family)), ("candidate", twin)):
+        expected = stock(
+            folder, str(tmp_path / "gsm8k.yaml"), apply_chat_template=chat, gen_kwargs={"max_gen_toks": 24}
+        )
+        found = tasks.sample_log(tmp_path / "out", "gsm8k", role)
+        for key in ("prompt_hash", "resps", "filtered_resps", "exact_match"):
+            assert [row[key] for row in found] == [row[key] for row in expected["samples"]["gsm8k"]]
+        assert all(row["resps"][0][0] for row in found)
+        assert report["results"]["gsm8k"][role] == expected["results"]["gsm8k"]["exact_match,strict-match"]
+
+
+@pytest.mark.parametrize("free_bytes", [2**33, 0], ids=["held", "streamed"])
+def test_log_likelihoods_equal_stock_lm_eval(trained, tmp_path, monkeypatch, free_bytes):
+    monkeypatch.setattr("m3q.eval.backends.choice.free_memory", lambda main, every_gpu: {main: free_bytes})
+    task = tasks.own_task(tmp_path, "going_on")
+    report = runs.evaluate(trained("m2"), tmp_path / "out", task)
+    expected = stock(trained("m2"), str(task))
+    for found, wanted in zip(
+        tasks.sample_log(tmp_path / "out", "going_on"), expected["samples"]["going_on"], strict=True
+    ):
+        assert [pair[0] for pair in found["filtered_resps"]] == pytest.approx(
+            [p[0] for p in wanted["filtered_resps"]], abs=1e-3
+        )
+        assert [pair[1] for pair in found["filtered_resps"]] == [pair[1] for pair in wanted["filtered_resps"]]
+    for metric in ("acc", "acc_norm"):
+        assert (
+            report["results"]["going_on"]["metrics"][metric]["candidate"]
+            == expected["results"]["going_on"][f"{metric},none"]
+        )
+
+
+def test_perplexity_task_has_a_resampled_interval(trained, made, tmp_path):
+    settings = {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "text",
+        "doc_to_choice": None,
+    }
+    task = tasks.own_task(tmp_path, "whole", count=32, metric_list=[{"metric": "byte_perplexity"}], **settings)
+    result = runs.evaluate(made("m2", "mixed"), tmp_path / "out", task)["results"]["whole"]
+    assert result["reference"] == pytest.approx(
+        stock(trained("m2"), str(task))["results"]["whole"]["byte_perplexity,none"], rel=1e-4
+    )
+    assert result["interval"][0] < result["delta"] < result["interval"][1] and not result["higher_is_better"]
+
+
+@pytest.mark.parametrize("by_size", [True, False])
+def test_group_has_lm_evals_score_and_is_gated_as_a_whole(trained, made, tmp_path, by_size):
+    members = [tasks.own_task(tmp_path, name, count).stem for name, count in (("a", 5), ("b", 14))]
+    group = {
+        "group": "both",
+        "task": members,
+        "aggregate_metric_list": [{"metric": "acc_norm", "weight_by_size": by_size}],
+    }
+    (tmp_path / "both.yaml").write_text(json.dumps(group))
+    report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", tmp_path / "both.yaml")
+    result = report["results"]["both"]
+    assert result["reference"] == pytest.approx(stock(trained("m2"), "both", tmp_path)["results"]["both"]["acc_norm,none"])
+    assert result["samples"] == 19 and len(report["results"]) == 3
+    assert [note.partition(":")[0] for note in report["notes"]] == ["both"]
+
+
+def test_tag_is_found_by_name_with_local_files_for_each_config(trained, tmp_path):
+    for config, count in (("ARC-Easy", 2), ("ARC-Challenge", 3)):
+        row = {"question": "self.", "choices": {"text": ["lex", "token"], "label": ["A", "B"]}, "answerKey": "A"}
+        for split in ("train", "validation", "test"):
+            tasks.write_rows(tmp_path / "data" / config / f"{split}-00000-of-00001.jsonl", [row] * count)
+    results = runs.evaluate(trained("m2"), tmp_path / "out", "ai2_arc", "--data", tmp_path / "data")["results"]
+    assert {name: result["samples"] for name, result in results.items()} == {
+        "ai2_arc": 5,
+        "arc_easy": 2,
+        "arc_challenge": 3,
+    }
+
+
+def test_unreachable_hub_names_the_data_flag(trained, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr("m3q.tuning.calibration.hub.PROBE_SECONDS", 0.2)
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+        error = runs.evaluate(trained("m2"), tmp_path / "out", "gsm8k", status=2)["error"]
+    assert "the hub" in error and "--data DIR" in error and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda data: (data / "gsm8k-train.jsonl").unlink(), "Add it as gsm8k-train.jsonl"),
+        (lambda data: (data / "gsm8k-test.jsonl").write_text(""), "has no rows"),
+        (lambda data: (data / "gsm8k-test.jsonl").write_text('{"q": 1}'), "fields of the rows"),
+        (lambda data: (data / "gsm8k_test.json").write_text('{"q": 1}'), "same split"),
+    ],
+)
+def test_faulty_data_folder_is_refused(trained, tmp_path, change, named):
+    change(data := tasks.gsm8k_folder(tmp_path / "data"))
+    assert named in runs.evaluate(trained("m2"), tmp_path / "out", "gsm8k", "--data", data, status=2)["error"]

@@ -1,0 +1,129 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+
+from m3q.eval import text
+from m3q.models.ragged import RaggedModel
+from m3q.tuning.calibration import corpus, shipped
+from tests import runs, tiny
+from tests.vllm.decoded import decoded_twin
+
+FLAGS = "--limit", 3, "--seq-len", 100  # M3's indexer keeps two blocks of seven
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (tmp_path / "text.txt").write_text(tiny.TRAINING_TEXT[2000:4000].strip())
+    return tmp_path / "text.txt"
+
+
+@torch.no_grad()
+def whole_model_pass(folder, windows):
+    """Log-probabilities, and each layer's output and routing choices."""
+    model, outputs, choices = tiny.load(folder), [], []
+    for name, module in model.named_modules():
+        if type(module).__name__.endswith("DecoderLayer"):
+            module.register_forward_hook(lambda _, given, output: outputs.append(output.flatten(0, 1)))
+        elif name.endswith(".experts"):
+            module.register_forward_pre_hook(lambda _, given: choices.append(given[1].tolist()))
+    return model(input_ids=windows, use_cache=False).logits.log_softmax(-1), outputs, choices
+
+
+@pytest.mark.parametrize("family", ["m3", "granite"])
+def test_streamed_figures_equal_transformers(trained, made, tmp_path, text_file, family, monkeypatch):
+    monkeypatch.setattr("m3q.eval.kl.divergence._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
+    result = runs.evaluate(made(family, "narrow"), tmp_path / "out", "kl", "--text", text_file, *FLAGS)["results"]["kl"]
+    windows = torch.tensor(tiny.tokenizer()(text_file.read_text())["input_ids"][:300]).view(3, 100)
+    twin = decoded_twin(trained(family), runs.edited(made(family, "narrow"), tmp_path / "copy"))
+    (ours, our_outputs, our_choices), (theirs, outputs, choices) = (
+        whole_model_pass(each, windows) for each in (twin, trained(family))
+    )
+
+    kl = (theirs.exp() * (theirs - ours)).sum(-1)
+    assert [result["candidate"], result["p99"]] == pytest.approx([kl.mean().item(), kl.quantile(0.99).item()], rel=1e-2)
+    assert result["top1_agreement"] == pytest.approx(
+        (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(), abs=0.004
+    )
+    for role, logprobs in (("candidate", ours), ("reference", theirs)):
+        loss = -logprobs[:, :-1].gather(2, windows[:, 1:, None]).mean()
+        assert result["perplexity"][role] == pytest.approx(math.exp(loss), rel=1e-3)
+    errors = [((a - b).norm(dim=1) / b.norm(dim=1)).mean().item() for a, b in zip(our_outputs, outputs, strict=True)]
+    assert [layer["output_error"] for layer in result["layers"]] == pytest.approx(errors, rel=1e-2)
+    changed = sum(len({*a} - {*b}) for a, b in zip(our_choices[-1], choices[-1], strict=True)) / 600
+    assert result["layers"][-1]["routing_changed"] == pytest.approx(changed, abs=0.002)
+    assert 0 < result["noise_floor"]["mean"] and 0 < result["noise_floor"]["layers"][0]["output_error"] < 0.02
+
+
+def test_several_checkpoints_share_the_references_pass_and_survive_an_interruption(made, tmp_path, monkeypatch):
+    layer, calls = RaggedModel.layer, []
+
+    def counted(self, index):
+        calls.append(index)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return layer(self, index)
+
+    monkeypatch.setattr(RaggedModel, "layer", counted)
+    first, second = made("m2", "mixed"), made("m2", "by layer")
+    runs.evaluate(first, tmp_path / "out", "kl", *FLAGS, status=130)
+    alone = runs.evaluate(first, tmp_path / "out", "kl", *FLAGS)
+    assert calls == [0, 1, 1, 0, 1, 0, 1]
+    both = runs.evaluate(first, tmp_path / "out", "kl", *FLAGS, second)
+    assert len(calls) == 9 and both["results"] == alone["results"] != both["checkpoints"][1]["results"]
+    assert "KL against size" in (tmp_path / "out" / "m3q-report.html").read_text()
+    assert runs.evaluate(first, tmp_path / "out", "kl", *FLAGS, "--fresh")["results"] == alone["results"]
+
+
+def test_bound_on_kl_is_a_gate(made, tmp_path):
+    assert (
+        "over the bound"
+        in runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl", *FLAGS, "--max-drop", 1e-6, status=1)["failures"][
+            0
+        ]
+    )
+    assert runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl", *FLAGS, "--max-kl", 1)["ok"]
+
+
+def test_unquantized_checkpoint_is_its_own_reference(trained, tmp_path):
+    report = runs.evaluate(trained("m3"), tmp_path / "out", "kl", "--limit", 1, "--seq-len", 32)
+    assert report["results"]["kl"]["candidate"] == 0 and "indexer acts only past 32" in report["notes"][0]
+    assert json.loads((tmp_path / "out" / "m3q-report.json").read_text())["results"] == report["results"]
+
+
+def test_default_text_is_apart_from_the_default_calibration():
+    kinds = ("prose", "chats", "maths", "languages", "code", "records")
+    calibration = json.dumps([list(corpus.written(kind)) for kind in kinds], ensure_ascii=False)
+    held_out = next(text._default_rows()).text
+    assert not any(held_out[at : at + 40] in calibration for at in range(0, len(held_out) - 40, 20))
+    assert not {*text.HELD_OUT_MODULES} & {*shipped._MODULES.split()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--limit", 0), "--limit is 0"),
+        (("--seq-len", 5000), "takes 4,096 at most"),
+        (("--text", "absent.txt"), "absent.txt: no such file"),
+        (("--reference", "none"), "Name the original"),
+        (("--backend", "api"), "--url"),
+        (("--context", 512), "--context is for needle"),
+        (("--max-kl", "nan"), "--max-kl is nan"),
+    ],
+)
+def test_bad_flags_are_refused_and_leave_nothing(made, tmp_path, flags, named):
+    assert named in runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl", *flags, status=2)["error"]
+    assert not (tmp_path / "out").exists()
+
+
+def test_wrong_or_lost_reference_is_refused(editable, trained, tmp_path):
+    output = runs.quantize(editable("m2"), tmp_path / "q", "--effort", "rtn", calibrated=False).folder
+    assert (
+        "differ in shape"
+        in runs.evaluate(output, tmp_path / "out", "kl", "--reference", trained("m3"), status=2)["error"]
+    )
+    assert "never writes there" in runs.evaluate(output, tmp_path / "source" / "report", "kl", status=2)["error"]
+    shutil.rmtree(tmp_path / "source")
+    assert "--reference" in runs.evaluate(output, tmp_path / "out", "kl", status=2)["error"]

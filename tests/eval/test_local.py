@@ -1,0 +1,85 @@
+"""The torch back end: where layers go, and that it does not matter."""
+
+from dataclasses import replace
+from datetime import date
+
+import pytest
+import torch
+
+from m3q.checkpoint.source import Source
+from m3q.eval.backends.generation import generate
+from m3q.eval.backends.local import LocalModel
+from m3q.eval.backends.placement import Placement, place
+from m3q.eval.conversation import Conversation
+from m3q.eval.questions import Prompt
+from m3q.models.model import Model
+from m3q.models.ragged import Run
+from m3q.models.survey import Survey
+from tests import real, runs, tiny
+from tests.eval import tasks
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+RUNS = [Run(tiny.windows(1, length, seed=length)[0].tolist()) for length in (90, 3, 40)]
+
+
+def logprobs(folder, main, held, is_packed):
+    model = LocalModel(Model.open(folder), Placement(main, held, is_packed, 0, 10**6))
+    with torch.inference_mode():
+        return model.logits(torch.cat(model.final_hidden(RUNS))).log_softmax(-1).cpu(), model
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "made_as"), [("m3", ("mixed",)), ("granite", ("mixed",)), ("m2", ("by layer, dense 8", "vllm-native"))]
+)
+def test_packed_held_and_streamed_layers_agree(made, family, made_as, device):
+    folder = made(family, *made_as)
+    expected, _ = logprobs(folder, CPU, {}, False)
+    for is_packed, held in ((True, {0: device, 1: device}), (False, {1: device}), (True, {0: CPU, 1: device})):
+        found, model = logprobs(folder, device, held, is_packed)
+        assert bool(model._held[1]._packed) == is_packed
+        assert (found - expected).abs().median() < (1e-5 if device == CPU else 0.03)
+
+
+def test_replies_do_not_depend_on_their_neighbours(trained, monkeypatch):
+    conversation = Conversation(tiny.tokenizer(), None, 4096, None, date.today())
+    model = LocalModel(Model.open(trained("m3")), Placement(CPU, dict.fromkeys(range(3), CPU), False, 0, 10**6))
+    prompts = [Prompt(tuple(run.tokens), 5 + number) for number, run in enumerate(RUNS)]
+    prompts += [replace(prompts[1], max_tokens=12, temperature=1.0, top_p=0.9, seed=seed) for seed in (0, 1)]
+    together = dict(generate(model, prompts, conversation, ()))
+    monkeypatch.setattr("m3q.eval.backends.generation._MOST_RUNNING", 2)
+    assert dict(generate(model, prompts[::-1], conversation, ())) == together
+    assert len({together[prompt].text for prompt in prompts[-2:]}) == 2
+
+
+def test_published_m3_is_spread_over_two_cards_and_the_original_is_mostly_streamed(shared):
+    cards = {torch.device("cuda", number): 141 * 10**9 for number in range(2)}
+    small = place(Survey.of(*real.published(shared)), cards | {torch.device("cuda", 2): 141 * 10**9})
+    assert not small.streamed_bytes and len({*small.held.values()}) == 3 and small.cache_tokens > 100_000
+    large = place(Survey.of(real.real_config(shared, "MiniMax-M3"), real.real_specs(shared, "MiniMax-M3")), cards)
+    assert 600e9 < large.streamed_bytes < 750e9 and large.cache_tokens > 50_000
+
+
+def test_cpu_keeps_weights_packed_only_when_it_is_short_of_room(made):
+    survey = Survey.open(Source.locate(str(made("m2", "mixed"))))
+    roomy, tight = (place(survey, {CPU: free}) for free in (10**9, 2 * 10**6))
+    assert not roomy.is_packed and tight.is_packed and len(roomy.held) == len(tight.held) == 2
+
+
+def test_auto_refuses_to_generate_from_the_disk(made, tmp_path, monkeypatch):
+    monkeypatch.setattr("m3q.eval.backends.choice.free_memory", lambda main, every_gpu: {main: 0})
+    monkeypatch.setattr("m3q.eval.backends.choice._MOST_STREAMED_FOR_A_TOKEN", 1000)
+    given = made("m2", "mixed"), tmp_path / "out", "gsm8k", "--data", tasks.gsm8k_folder(tmp_path / "data", 1)
+    assert "--reference-url" in runs.evaluate(*given, status=2)["error"]
+    assert runs.evaluate(*given, "--backend", "torch", "--max-tokens", 2)["ok"]
+
+
+@pytest.mark.gpu
+def test_kl_and_needle_on_a_gpu_are_near_the_cpus(made, tmp_path):
+    flags = "--limit", 2, "--seq-len", 700, "--context", 700, "--max-tokens", 4, "--backend", "torch"
+    cpu, gpu = (
+        runs.evaluate(made("m3", "mixed"), tmp_path / name, "kl,needle", *flags, "--device", name)["results"]
+        for name in ("cpu", "cuda")
+    )
+    assert gpu["kl"]["candidate"] == pytest.approx(cpu["kl"]["candidate"], abs=2 * gpu["kl"]["noise_floor"]["mean"])
+    assert gpu["kl"]["perplexity"] == pytest.approx(cpu["kl"]["perplexity"], rel=0.02) and gpu["needle"]["samples"] == 2

@@ -1,0 +1,121 @@
+"""Reasoning, stop strings, token budgets and the numeric score."""
+
+import json
+from datetime import date
+from decimal import Decimal
+
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from m3q.eval.conversation import Conversation
+from m3q.eval.tasks.numeric import NUMERIC, stated_number
+from tests import runs, tiny
+from tests.eval import tasks
+
+THINKING = tiny.CHAT_TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
+
+
+@pytest.fixture(params=["torch", "api"])
+def replied(request, tmp_path, monkeypatch):
+    """`replied(folder, text)` is gsm8k's result for a model that writes this, and is cut off unless it `ends`."""
+
+    def result(folder, text, gold=18, ends=True):
+        tokenizer = tiny.tokenizer()
+        script = tokenizer(text)["input_ids"]
+        flags = ["--data", tasks.gsm8k_folder(tmp_path / "data", 1, gold), "--num-fewshot", 0]
+        flags += ["--reference", "none", "--max-tokens", len(script) + ends]
+        script.append(tokenizer.eos_token_id)
+        monkeypatch.setattr("m3q.eval.backends.generation._Running.choose", lambda self, _: script[len(self.reply)])
+
+        def respond(body):  # as a real server does, it stops at any stop string that it is given
+            stops = [text.index(stop) for stop in body.get("stop", ()) if stop in text]
+            return tasks.completion(text[: min(stops, default=None)], "stop" if ends or stops else "length")
+
+        with tasks.server(respond) as (url, _):
+            flags += ["--url", url] if request.param == "api" else []
+            return runs.evaluate(folder, tmp_path / "out", "gsm8k", *flags)["results"]["gsm8k"]
+
+    return result
+
+
+@pytest.mark.parametrize(("family", "tag"), [("m2", "think"), ("m3", "mm:think")])
+def test_stop_strings_fire_after_the_reasoning_and_not_inside(trained, replied, family, tag):
+    result = replied(trained(family), f"<{tag}>a\n\nQuestion: b</{tag}>#### 18\n\nQuestion: c\n#### 7")
+    assert [each["candidate"] for each in result["metrics"].values()] == [1, 1, 1]
+    assert result["unfinished"]["candidate"] == 0
+
+
+@pytest.mark.parametrize("opened_by_prompt", [False, True])
+def test_reasoning_cut_short_is_not_credited(editable, replied, opened_by_prompt):
+    folder = editable("m2")
+    if opened_by_prompt:
+        (folder / "chat_template.jinja").write_text(THINKING)
+    result = replied(folder, ("" if opened_by_prompt else "<think>") + "maybe #### 18", ends=False)
+    assert [each["candidate"] for each in result["metrics"].values()] == [0, 0, 0]
+    assert result["unfinished"]["candidate"] == 1
+
+
+@pytest.mark.parametrize(("text", "flexible", "numeric"), [("$29.00", 0, 1), ("290", 0, 0)])
+def test_numeric_score_stands_beside_lm_evals(trained, replied, text, flexible, numeric):
+    result = replied(trained("m2"), text, gold=29)
+    assert result["metric"] == "exact_match,strict-match" and result["candidate"] == 0
+    assert result["metrics"]["exact_match,flexible-extract"]["candidate"] == flexible
+    assert result["metrics"][NUMERIC]["candidate"] == numeric
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        *((text, 29) for text in ("$29.00", "**29**", r"\boxed{29}", "So 30-29.", r"\boxed{\$29} for 3 days")),
+        ("290", 290),
+        ("#### 1,234 in 2 steps", 1234),
+        ("#### Step 1\nIt is 5.\n#### -7", -7),
+        (r"$\boxed{70{,}000}$", 70000),
+        ("3, 4, 5", 5),
+        ("about .5", "0.5"),
+        ("no idea", None),
+    ],
+)
+def test_stated_number(text, number):
+    assert stated_number(text) == (number and Decimal(number))
+
+
+def test_only_a_reasoning_models_chats_get_the_large_budget():
+    def budget(template, tags, as_chat=True):
+        (tokenizer := tiny.tokenizer()).chat_template = template
+        conversation = Conversation(tokenizer, tags, 100_000, None, date.today())
+        text = conversation.render([{"role": "user", "content": "Hi"}]) if as_chat else "Hi"
+        return conversation.prompt(text, {}).max_tokens
+
+    m3_tags, m3_template = ("<mm:think>", "</mm:think>"), tiny.CHAT_TEMPLATE + "{# </mm:think> #}"
+    assert budget(THINKING, ("<think>", "</think>")) == budget(m3_template, m3_tags) == 256 + 16_384
+    assert budget(tiny.CHAT_TEMPLATE, None) == budget(m3_template, m3_tags, as_chat=False) == 256
+
+
+def test_both_models_get_the_same_ids_with_one_bos(editable, made, tmp_path):
+    reference, tokenizer = editable("m2"), tiny.tokenizer()
+    bos = tokenizer.bos_token_id
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+    tokenizer.save_pretrained(reference)
+    assert "<s>" in json.dumps(json.loads((reference / "tokenizer.json").read_text())["post_processor"])
+    with tasks.server(lambda _: tasks.completion("")) as (url, seen):
+        flags = "--data", tasks.gsm8k_folder(tmp_path / "data", 1), "--url", url, "--reference-url", url
+        runs.evaluate(made("m2", "mixed"), tmp_path / "out", "gsm8k", *flags, "--reference", reference)
+    first, second = (request["prompt"] for request in seen)
+    assert first == second and first[0] == bos and first.count(bos) == 1
+
+
+def test_needle_is_at_the_asked_depths_and_lengths_and_is_scored(trained, tmp_path):
+    def finds_it_in_the_first_half(body):
+        text = tiny.tokenizer().decode(body["prompt"])
+        at = text.index("\nThe code for the")
+        return tasks.completion(text[at : text.index(".", at)] if at < 0.6 * len(text) else "1234567")
+
+    with tasks.server(finds_it_in_the_first_half) as (url, seen):
+        flags = "--url", url, "--reference", "none", "--context", "1k,3000", "--limit", 5
+        results = runs.evaluate(trained("m3"), tmp_path / "out", "needle", *flags)["results"]
+    assert {name: result["candidate"] for name, result in results.items()} == dict.fromkeys(
+        ["needle", "needle_1024", "needle_3000"], 0.6
+    )
+    lengths = sorted(len(request["prompt"]) for request in seen)
+    assert 1000 < lengths[0] <= lengths[4] <= 1024 and 2970 < lengths[5] <= lengths[9] <= 3000
