@@ -16,7 +16,8 @@ test: lint
 	$(BIN)/pytest -q -n 2
 
 # Each vLLM pins its own transformers and compressed-tensors, so each has its own environment.
-test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
+test-vllm:
+	$(MAKE) --jobs --output-sync $(VLLM_VERSIONS:%=test-vllm-%)
 
 test-vllm-%:
 	$(MAKE) VENV=.venv-vllm-$* VLLM=$* .venv-vllm-$*/.installed-vllm

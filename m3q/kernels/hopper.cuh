@@ -3,16 +3,19 @@
 // Shared memory holds B as 8 × 8 blocks: 128 bytes from one to the next along a row, and TILE_BYTES between tiles.
 template <int TILE_BYTES>
 INLINE unsigned long long descriptor(const void* first_block) {
-    return (u32)__cvta_generic_to_shared(first_block) % (1 << 18) / 16 | 128 / 16 << 16 | (TILE_BYTES / 16ull) << 32;
+    return shared_address(first_block) % (1 << 18) / 16 | 128 / 16 << 16 | (TILE_BYTES / 16ull) << 32;
 }
 
-// Rewrites a warp's 32 vectors as four such blocks, each holding one word of every lane.
-INLINE void into_blocks(uint4* own) {
-    uint4 vector = *own;
+// Rewrites each slice's 32 vectors as four such blocks, each holding one word of every lane.
+template <int SLICES>
+INLINE void into_blocks(uint4 (&slices)[SLICES][32], int lane) {
+    uint4 own[SLICES];
+    UNROLL for (int i = 0; i < SLICES; i++) own[i] = slices[i][lane];
     __syncwarp();
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     (u32)__cvta_generic_to_shared(own)), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
-                 : "memory");
+    UNROLL for (int i = 0; i < SLICES; i++)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(shared_address(&slices[i][lane])), "r"(own[i].x), "r"(own[i].y), "r"(own[i].z), "r"(own[i].w)
+                     : "memory");
 }
 
 // The instruction names each of its sums, so there is a spelling for each number of tiles.
@@ -37,7 +40,7 @@ INLINE void into_blocks(uint4* own) {
                  "{%0, %1, %2, %3}, %4, 1, 1, 1, 0;"                                                           \
                  : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), SUMS_##tiles)
 
-// What `accumulate` does, for all tiles at once. Other warps decode while these wait.
+// What `accumulate` does, for all tiles at once. Other warps decode while these wait; waiting later gains nothing.
 template <int TILES>
 INLINE void accumulate_tiles(float (&sums)[TILES][2][4], const u32* weights, unsigned long long first_block) {
     u32 held[16];

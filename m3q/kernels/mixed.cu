@@ -5,6 +5,7 @@
 // It needs SM80. The caller defines GROUP, HOPPER and the block sizes.
 
 #include "numbers.cuh"
+#include "barrier.cuh"
 #if HOPPER
 #include "hopper.cuh"
 #endif
@@ -183,55 +184,62 @@ extern "C" __global__ __launch_bounds__(32 * FEW_WARPS, FEW_BLOCKS) void multipl
 }
 
 constexpr int MANY_SLOTS = 8 * MANY_TILES;
-typedef uint4 Staged[2][MANY_TILES][SLICES][32];  // each lane's operand is one vector: no bank conflict
+// Each step's inputs, in a ring. A lane's operand is one vector: no bank conflict. Warps may be a step apart, and each
+// fetches two steps ahead, so it has four STAGES.
+extern __shared__ __align__(128) uint4 staged[][MANY_TILES][SLICES][32];
 
 // There is a copy for each number of tiles, since a branch between tiles would expose the wait for each operand.
 template <int TILES>
-INLINE void multiply_tiles(const Matrices& m, const Work& work, int matrix, int tiles, Staged& staged) {
+INLINE void multiply_tiles(const Matrices& m, const Work& work, int matrix, int tiles) {
     constexpr int FEWER = TILES - (TILES > 6 ? 1 : 2);  // below that, memory is the limit and padding is free
     if constexpr (FEWER > 0)
-        if (tiles <= FEWER) return multiply_tiles<FEWER>(m, work, matrix, tiles, staged);
+        if (tiles <= FEWER) return multiply_tiles<FEWER>(m, work, matrix, tiles);
     constexpr int COPIES = (TILES + MANY_WARPS - 1) / MANY_WARPS;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, unit = blockIdx.x * MANY_WARPS + warp;
+    const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // now known to be uniform
+    const int unit = blockIdx.x * MANY_WARPS + warp;
     const uint4* sources[COPIES];
     UNROLL for (int i = 0; i < COPIES; i++) {
         int tile = warp + i * MANY_WARPS;
         int slot = tile < TILES ? work.slot(MANY_SLOTS, 8 * tile + lane / 4) : work.slot_count;
         sources[i] = slot < work.slot_count ? work.input(slot, m.steps) : nullptr;  // stale results are never stored
     }
-    auto stage = [&](int step) {
+    auto fetch = [&](int step) {
         UNROLL for (int i = 0; i < COPIES; i++)
             UNROLL for (int slice = 0; slice < SLICES; slice++) {
-                u32 target = __cvta_generic_to_shared(&staged[step % 2][warp + i * MANY_WARPS][slice][lane]);
-                if (sources[i])
+                u32 target = shared_address(&staged[step % STAGES][warp + i * MANY_WARPS][slice][lane]);
+                if (sources[i] && step < m.steps)
                     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target),
                                  "l"(sources[i] + (step * SLICES + slice) * 4) : "memory");
             }
     };
+    auto publish = [&](int step) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
+#if HOPPER
+        UNROLL for (int i = 0; i < COPIES; i++)
+            if (int tile = warp + i * MANY_WARPS; tile < TILES) into_blocks(staged[step % STAGES][tile], lane);
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+        arrive();
+    };
 
     Sums sums[TILES] = {};
-    stage(0);
+    fetch(0), fetch(1);
     stream<true>(m, matrix, min(unit, m.units - 1), 0, m.steps,
         [&](int step) {
-            asm volatile("cp.async.wait_all;" ::: "memory");
-#if HOPPER
-            UNROLL for (int i = 0; i < COPIES * SLICES; i++)
-                if (int tile = warp + i / SLICES * MANY_WARPS; tile < TILES)
-                    into_blocks(&staged[step % 2][tile][i % SLICES][lane]);
-            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-            __syncthreads();
-            if (step + 1 < m.steps) stage(step + 1);
+            if (step == 0) publish(0);
+            wait_for_all(step);
+            publish(step + 1);
+            fetch(step + 2);
         },
         [&](int step, int slice, const u32* decoded, uint2 four) {
             u32 weights[16];
             UNROLL for (int n = 0; n < 16; n++)
                 weights[n] = fma2(decoded[n], __byte_perm(n & 4 ? four.y : four.x, 0, n & 1 ? 0x3232 : 0x1010), 0x80008000);
 #if HOPPER
-            accumulate_tiles(sums, weights, descriptor<sizeof(staged[0][0])>(staged[step % 2][0][slice]));
+            accumulate_tiles(sums, weights, descriptor<sizeof(staged[0][0])>(staged[step % STAGES][0][slice]));
 #else
             UNROLL for (int tile = 0; tile < TILES; tile++)
-                accumulate(sums[tile], weights, staged[step % 2][tile][slice][lane]);
+                accumulate(sums[tile], weights, staged[step % STAGES][tile][slice][lane]);
 #endif
         });
     if (unit >= m.units) return;
@@ -244,7 +252,7 @@ INLINE void multiply_tiles(const Matrices& m, const Work& work, int matrix, int 
 // Tasks of MANY_SLOTS, where the tensor cores are the limit. The block's warps share the inputs.
 extern "C" __global__ __launch_bounds__(32 * MANY_WARPS, MANY_BLOCKS) void multiply_many(ARGUMENTS) {
     UNPACK_ARGUMENTS;
-    __shared__ __align__(128) Staged staged;
+    start_barrier(32 * MANY_WARPS);
     int tiles = __popc(__ballot_sync(~0u, lane < MANY_TILES && work.slot(MANY_SLOTS, 8 * lane) < slot_count));
-    if (matrix >= 0) multiply_tiles<MANY_TILES>(m, work, matrix, tiles, staged);
+    if (matrix >= 0) multiply_tiles<MANY_TILES>(m, work, matrix, tiles);
 }

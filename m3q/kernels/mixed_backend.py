@@ -11,6 +11,7 @@ from m3q.models.activation import Activation
 
 # Chosen on an H200. `*_BLOCKS` are to fit on one processor, which bounds the registers; a tile is eight slots.
 BLOCK_SIZES = {"FEW_WARPS": 4, "FEW_BLOCKS": 6, "MANY_WARPS": 12, "MANY_BLOCKS": 1, "MANY_TILES": 10}
+_STAGES = 4
 _FEW_SLOTS = 8
 _WANTED_WARPS_PER_SM = 64
 _MOST_SLOTS_FOR_FEW = 8
@@ -22,6 +23,10 @@ def obstacle(matrices: PackedMatrices) -> str | None:
     if matrices.rows % UNIT_ROWS or matrices.columns % STEP_COLUMNS or matrices.group_size not in GROUP_SIZES:
         return f"it needs multiples of {UNIT_ROWS} × {STEP_COLUMNS}, and groups of 32, 64 or 128"
     return None
+
+
+def defines(group_size: int, is_hopper: bool) -> dict[str, int]:
+    return BLOCK_SIZES | {"GROUP": group_size, "HOPPER": is_hopper, "STAGES": _STAGES}
 
 
 class _Tiled:
@@ -37,8 +42,8 @@ class _Tiled:
         ]
         self._table = torch.tensor(entries, dtype=torch.int32, device=self._words.device)
         self._units, self._steps = matrices.rows // UNIT_ROWS, matrices.columns // STEP_COLUMNS
-        is_hopper = torch.cuda.get_device_capability(self._words.device) == HOPPER
-        self._defines = BLOCK_SIZES | {"GROUP": matrices.group_size, "HOPPER": is_hopper and not portable}
+        is_hopper = torch.cuda.get_device_capability(self._words.device) == HOPPER and not portable
+        self._defines = defines(matrices.group_size, is_hopper)
         self._processors = torch.cuda.get_device_properties(self._words.device).multi_processor_count
 
     def multiply(
@@ -59,7 +64,8 @@ class _Tiled:
             kernels.launch("multiply_few", (-(-self._units * split // warps), count), 32 * warps, *arguments, split)
         else:
             warps = BLOCK_SIZES["MANY_WARPS"]
-            kernels.launch("multiply_many", (-(-self._units // warps), count), 32 * warps, *arguments)
+            staged = _STAGES * size * STEP_COLUMNS * inputs.itemsize
+            kernels.launch("multiply_many", (-(-self._units // warps), count), 32 * warps, *arguments, shared=staged)
         return outputs
 
 

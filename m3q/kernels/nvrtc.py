@@ -40,19 +40,21 @@ def compile_cubin(name: str, defines: Mapping[str, int], capability: tuple[int, 
 
 
 class Library:
-    """Compiled kernels. A library belongs to no context, so it serves every GPU of its kind."""
+    """Compiled kernels, for one GPU."""
 
     def __init__(self, cubin: bytes) -> None:
         self._cubin = cubin  # the driver reads it when each kernel is first used
         self._handle = _checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
         self._kernels: dict[str, Any] = {}
 
-    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument) -> None:
-        """Tensors and None are passed as pointers, and numbers in 32 bits."""
+    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument, shared: int = 0) -> None:
+        """Tensors and None are passed as pointers, and numbers in 32 bits. A kernel's `shared` bytes must not change."""
         if name not in self._kernels:
-            self._kernels[name] = driver.CUfunction(
-                int(_checked(driver.cuLibraryGetKernel(self._handle, name.encode())))
-            )
+            kernel = _checked(driver.cuLibraryGetKernel(self._handle, name.encode()))
+            if shared:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuKernelSetAttribute(limit, shared, kernel, _checked(driver.cuCtxGetDevice())))
+            self._kernels[name] = driver.CUfunction(int(kernel))
         values = tuple(
             value if isinstance(value, int | float) else 0 if value is None else value.data_ptr() for value in arguments
         )
@@ -61,7 +63,9 @@ class Library:
             for value in arguments
         )
         stream = torch.cuda.current_stream().cuda_stream
-        _checked(driver.cuLaunchKernel(self._kernels[name], *grid, 1, threads, 1, 1, 0, stream, (values, types), 0))
+        _checked(
+            driver.cuLaunchKernel(self._kernels[name], *grid, 1, threads, 1, 1, shared, stream, (values, types), 0)
+        )
 
 
 @cache

@@ -22,6 +22,8 @@ _GATHERING = ("auto", "allgather_reducescatter")  # the only exchange that needs
 
 def method_for(layer: Any, prefix: str, model: ServedModel, check_files: Callable[[], None]) -> Any:
     module = model.modules.get(prefix)
+    if model.is_fp8 and not module and "mtp" in prefix and isinstance(layer, RoutedExperts | LinearBase):
+        raise InputError("m3q does not round an FP8 draft model on load. Drop --speculative-config.")
     # vLLM's own method cannot read FP8, so it gets no part of an FP8 source's layers.
     is_ours = module and (model.is_fp8 or any(model.matrices[role].scheme != PLAIN for role in module.members))
     if isinstance(layer, RoutedExperts):

@@ -35,6 +35,11 @@ def _common_group(matrices: Sequence[Matrix], columns: int) -> int:
     return math.gcd(STEP_COLUMNS, columns, *(matrix.scheme.group_size for matrix in matrices))
 
 
+def _require_loading(prefix: str, loading: Sequence[object]) -> None:
+    if not loading:
+        raise InputError(f"{prefix} is loaded and repacked already, and cannot be reloaded in place. Restart vLLM.")
+
+
 class LinearWeights:
     """One of vLLM's linear layers. It may fuse several matrices, and each keeps its own scheme."""
 
@@ -80,6 +85,7 @@ class LinearWeights:
                 self._receivers[shard_id], first = Receiver(matrix, share, model.source_formats), first + count
 
     def receive(self, shard_id: Hashable, suffix: str, tensor: torch.Tensor) -> None:
+        _require_loading(self._prefix, self._loading)
         if shard_id not in self._receivers:
             raise InputError(
                 f"{self._prefix}.{suffix} holds several matrices that vLLM reads apart. {convert_advice()}"
@@ -143,6 +149,7 @@ class ExpertWeights:
 
     def receive(self, expert: int, shard_id: str, suffix: str, tensor: torch.Tensor) -> bool:
         """False for an expert that another rank holds."""
+        _require_loading(self._prefix, self._loading)
         if receiver := self._receivers.get((expert, _EXPERT_PARTS[shard_id])):
             receiver.receive(suffix, tensor)
         return bool(receiver)

@@ -19,7 +19,11 @@ def stock(folder, task, task_folder=None, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(evaluator, "add_env_info", lambda results: None)  # it runs pip
         return evaluator.simple_evaluate(
-            model, tasks=[task], task_manager=TaskManager(include_defaults=False, include_path=task_folder), bootstrap_iters=0, **settings
+            model,
+            tasks=[task],
+            task_manager=TaskManager(include_defaults=False, include_path=task_folder),
+            bootstrap_iters=0,
+            **settings,
         )
 
 
@@ -93,7 +97,9 @@ def test_group_has_lm_evals_score_and_is_gated_as_a_whole(trained, made, tmp_pat
     (tmp_path / "both.yaml").write_text(json.dumps(group))
     report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", tmp_path / "both.yaml")
     result = report["results"]["both"]
-    assert result["reference"] == pytest.approx(stock(trained("m2"), "both", tmp_path)["results"]["both"]["acc_norm,none"])
+    assert result["reference"] == pytest.approx(
+        stock(trained("m2"), "both", tmp_path)["results"]["both"]["acc_norm,none"]
+    )
     assert result["samples"] == 19 and len(report["results"]) == 3
     assert [note.partition(":")[0] for note in report["notes"]] == ["both"]
 

@@ -47,7 +47,7 @@ def test_replies_do_not_depend_on_their_neighbours(trained, monkeypatch):
     prompts = [Prompt(tuple(run.tokens), 5 + number) for number, run in enumerate(RUNS)]
     prompts += [replace(prompts[1], max_tokens=12, temperature=1.0, top_p=0.9, seed=seed) for seed in (0, 1)]
     together = dict(generate(model, prompts, conversation, ()))
-    monkeypatch.setattr("m3q.eval.backends.generation._MOST_RUNNING", 2)
+    monkeypatch.setattr("m3q.eval.backends.generation._MOST_RUNNING", {"cpu": 2})
     assert dict(generate(model, prompts[::-1], conversation, ())) == together
     assert len({together[prompt].text for prompt in prompts[-2:]}) == 2
 

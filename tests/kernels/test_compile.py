@@ -4,14 +4,14 @@ import pytest
 
 pytest.importorskip("cuda.bindings")
 
-from m3q.kernels.mixed_backend import BLOCK_SIZES
+from m3q.kernels.mixed_backend import defines
 from m3q.kernels.nvrtc import HOPPER, compile_cubin
 
 
 @pytest.mark.parametrize("capability", [HOPPER, (10, 0), (12, 0)], ids=str)
 def test_every_kernel_compiles(capability):
-    defines = BLOCK_SIZES | {"BF16": 1, "GROUP": 128, "HOPPER": capability == HOPPER}
-    both = compile_cubin("mixed.cu", defines, capability) + compile_cubin("routing.cu", defines, capability)
+    given = defines(128, capability == HOPPER) | {"BF16": 1}
+    both = compile_cubin("mixed.cu", given, capability) + compile_cubin("routing.cu", given, capability)
     assert all(name in both for name in (b"multiply_few", b"multiply_many", b"group_slots", b"sum_slots", b"activate"))
 
 

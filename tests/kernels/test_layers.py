@@ -133,7 +133,8 @@ def test_graph_replays_with_other_routing_and_a_nan_row(backend, tokens):
 
 def test_torch_compile_takes_the_layer_whole_at_any_batch_size(backend):
     case = Case(backend)
-    compiled = torch.compile(lambda *routed: case.layer(*routed) * 2, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiler = "inductor" if torch.cuda.is_available() else "aot_eager"  # on a CPU, Inductor needs a C++ compiler
+    compiled = torch.compile(lambda *routed: case.layer(*routed) * 2, fullgraph=True, dynamic=True, backend=compiler)
     for tokens in (5, 90):
         routed = case.routed(tokens)
         assert_rows_close(compiled(*routed), 2 * case.expected(*routed))

@@ -67,6 +67,11 @@ def _import_once():
     atexit.register(gc.unfreeze)  # Triton reports frozen objects as leaks
 
 
+def model_interfaces():
+    _import_once()
+    return import_module("vllm.model_executor.models.interfaces")
+
+
 def _load_and_run(job, folder, engine_arguments, reply):
     from vllm import LLM
 

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -119,6 +120,18 @@ def test_packed_qkv_are_not_decoded_beside_the_indexer(every_width):
     stored = tiny.read(every_width("m3")[0])
     indexer = sum(len(stored[f"language_model.model.layers.1.self_attn.index_{part}_proj.weight"]) for part in "qk")
     assert engine.with_vllm(dense_rows, every_width("m3")[0]) == indexer
+
+
+def test_vision_tower_is_loaded_and_equals_transformers(every_width, trained, monkeypatch):
+    """The image processor needs torchvision, so the patches are given to the tower directly."""
+    patches, grid = torch.randn(24, 24, generator=torch.Generator().manual_seed(0)), torch.tensor([[1, 4, 6]])
+    monkeypatch.setattr(engine.model_interfaces().SupportsMultiModal, "_mark_tower_model", lambda *_: nullcontext())
+
+    def features(llm):
+        return llm.apply_model(lambda model: model.embed_multimodal(pixel_values=patches, image_grid_thw=grid)[0])[0]
+
+    expected = tiny.load(trained("m3")).get_image_features(pixel_values=patches, image_grid_thw=grid).pooler_output
+    assert_matches(engine.with_vllm(features, every_width("m3")[0]).detach(), torch.cat(list(expected)).view(6, -1))
 
 
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])

@@ -1,6 +1,7 @@
-"""`m3q serve`, as a process, and the `openai` client."""
+"""`m3q serve` as a process, with the `openai` client and with `m3q eval`."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from tests import runs
+from tests.eval import tasks
 from tests.vllm import engine
 
 CPU_FLAGS = [
@@ -20,12 +23,12 @@ CPU_FLAGS = [
 
 
 @contextmanager
-def served(folder):
+def served(folder, *flags):
     import openai
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "m3q", "serve", folder, "--", "--port", str(port), *CPU_FLAGS]
+    command = [sys.executable, "-m", "m3q", "serve", folder, "--", "--port", str(port), *CPU_FLAGS, *flags]
     server = psutil.Popen(command, env=os.environ | engine.ENVIRONMENT, stdin=subprocess.DEVNULL)
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     try:
@@ -57,3 +60,33 @@ def replies(folder, question, tokens):
 def test_real_granite_answers_a_chat_request_streamed_and_not():
     whole, streamed = replies(os.environ["M3Q_GRANITE"], "What is the capital of France? Answer in one word.", 8)
     assert "Paris" in whole and streamed == whole
+
+
+def assert_eval_equals_torch(folder, scratch, *flags):
+    """For replies, which come through the chat template, and for log-likelihoods."""
+    names = f"gsm8k,{tasks.own_task(scratch, 'going_on', count=3)}"
+    common = "--data", tasks.gsm8k_folder(scratch / "data", 4), "--num-fewshot", 0, "--max-tokens", 12
+    for output, own in (("torch", ()), ("served", flags)):
+        report = runs.evaluate(folder, scratch / output, names, *common, "--reference", "none", *own)
+    found, expected = (
+        {task: [row["resps"] for row in tasks.sample_log(scratch / output, task)] for task in ("gsm8k", "going_on")}
+        for output in ("served", "torch")
+    )
+    assert found["gsm8k"] == expected["gsm8k"]
+    numbers = [[float(n) for row in log["going_on"] for (pair,) in row for n in pair] for log in (found, expected)]
+    assert numbers[0] == pytest.approx(numbers[1], abs=1e-3)
+    return report["checkpoints"][0]["backend"]["backend"]
+
+
+def test_api_back_end_equals_torch_on_a_data_parallel_server(made, tmp_path):
+    with served(made("m2", "mixed"), "--data-parallel-size", "2", "--enable-expert-parallel") as client:
+        assert assert_eval_equals_torch(made("m2", "mixed"), tmp_path, "--url", client.base_url) == "api"
+
+
+def test_vllm_back_end_equals_torch_on_a_pipeline_and_stops_its_server(made, tmp_path, monkeypatch):
+    for name, value in engine.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    before, arguments = psutil.Process().children(), shlex.join([*CPU_FLAGS, "--pipeline-parallel-size", "2"])
+    flags = "--backend", "vllm", "--vllm-args", arguments
+    assert assert_eval_equals_torch(made("m2", "mixed"), tmp_path, *flags) == "vllm"
+    assert {*psutil.Process().children()} <= {*before}

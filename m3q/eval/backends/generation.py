@@ -12,7 +12,7 @@ from m3q.eval.questions import Prompt, Reply
 from m3q.models.attention import History
 from m3q.models.ragged import Run
 
-_MOST_RUNNING = 64
+_MOST_RUNNING = {"cpu": 32, "cuda": 64}
 # A step reads every expert anyway, so prompts are let in few at a time, and the replies under way ride along.
 _NEW_TOKENS = {"cpu": 768, "cuda": 16_384}
 
@@ -41,9 +41,10 @@ def generate(
     model: LocalModel, prompts: Sequence[Prompt], conversation: Conversation, end_tokens: Collection[int]
 ) -> Iterator[tuple[Prompt, Reply]]:
     waiting, running, placement = deque(prompts), list[_Running](), model.placement
+    kind = placement.main.type
     while waiting or running:
         new, room = 0, placement.cache_tokens - sum(each.prompt.length for each in running)
-        while waiting and len(running) < _MOST_RUNNING and new < _NEW_TOKENS[placement.main.type]:
+        while waiting and len(running) < _MOST_RUNNING[kind] and new < _NEW_TOKENS[kind]:
             if running and waiting[0].length > room:
                 break
             prompt = waiting.popleft()
