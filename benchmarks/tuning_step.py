@@ -30,7 +30,7 @@ from m3q.tuning.auto_round_engine import UnfusedLayer, tune_block
 from m3q.tuning.descent import Descent
 from m3q.tuning.feedback import Rounding
 from m3q.tuning.grids import IntegerGrid
-from m3q.tuning.m3q_engine import experts_at_once
+from m3q.tuning.needs import experts_at_once
 
 CUDA = torch.device("cuda")
 M3 = family_of(m3_config(1)).architecture(m3_config(1))

@@ -1,6 +1,9 @@
 """The header of one safetensors shard. Shards are untrusted, so every claim is checked against the file."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,14 @@ class StoredTensor:
     def part(self, first_element: int, shape: Shape) -> "StoredTensor":
         """A run of this tensor's elements, as a tensor of its own."""
         start = self.offset + first_element * DTYPES[self.spec.dtype].itemsize
-        return StoredTensor(TensorSpec(self.spec.dtype, shape), self.shard, start)
+        return replace(self, spec=TensorSpec(self.spec.dtype, shape), offset=start)
+
+    @contextmanager
+    def opened(self) -> Iterator[BufferedReader]:
+        """At the tensor's first byte."""
+        with self.shard.open("rb") as file:
+            file.seek(self.offset)
+            yield file
 
 
 def read_header(shard: Path) -> dict[str, StoredTensor]:
@@ -37,7 +47,11 @@ def read_header(shard: Path) -> dict[str, StoredTensor]:
         if header_size > MAX_JSON_BYTES or 8 + header_size > file_size:
             raise InputError(f"{shard} is cut short, or is not a safetensors file. {_FETCH_AGAIN}")
         file.seek(8)
-        header = parse_json(file.read(header_size), f"The header of {shard}")
+        return parse_header(file.read(header_size), shard, file_size)
+
+
+def parse_header(text: bytes, shard: Path, file_size: int) -> dict[str, StoredTensor]:
+    header, header_size = parse_json(text, f"The header of {shard}"), len(text)
     header.pop("__metadata__", None)
 
     tensors = {name: _parse_entry(shard, name, entry, 8 + header_size) for name, entry in header.items()}

@@ -78,8 +78,7 @@ def read_tensor(tensor: StoredTensor, device: torch.device = CPU, index: int | N
     if index is not None:
         tensor = tensor.part(index * math.prod(tensor.spec.shape[1:]), tensor.spec.shape[1:])
     data = torch.empty(tensor.spec.nbytes, dtype=torch.uint8, device=device)
-    with tensor.shard.open("rb") as file:
-        file.seek(tensor.offset)
+    with tensor.opened() as file:
         for piece in data.split(STAGING_BYTES):
             host = torch.empty(len(piece), dtype=torch.uint8, pin_memory=True) if piece.is_cuda else piece
             if file.readinto(host.numpy().data) != len(piece):

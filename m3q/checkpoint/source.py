@@ -7,7 +7,7 @@ from pathlib import Path
 
 from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, SINGLE_SHARD, Checkpoint
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
-from m3q.configs.manifest import Manifest
+from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
 from m3q.configs.paths import user_path
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
@@ -23,7 +23,7 @@ class Source:
     revision: str | None = None  # the commit, for a hub id
 
     @classmethod
-    def locate(cls, text: str, pinned_revision: str | None = None) -> "Source":
+    def locate(cls, text: str, pinned_revision: str | None = None, *, only_descriptions: bool = False) -> "Source":
         """For a hub id this fetches all but the weights, which is enough to refuse a model or its data."""
         path = user_path(text)
         if path.is_dir():
@@ -33,7 +33,9 @@ class Source:
         hub_id = _HUB_ID.fullmatch(text)
         if not hub_id:
             raise InputError(f"{text}: no such folder, and it is not a hub id such as MiniMaxAI/MiniMax-M3.")
-        folder = _snapshot(hub_id["repo"], pinned_revision or hub_id["revision"], (*FOREIGN_WEIGHTS, ".safetensors"))
+        wanted = [CONFIG_FILE, MANIFEST_FILE, MEASUREMENT_FILE] if only_descriptions else None
+        revision = pinned_revision or hub_id["revision"]
+        folder = _snapshot(hub_id["repo"], revision, (*FOREIGN_WEIGHTS, ".safetensors"), wanted)
         return cls(hub_id["repo"], folder, revision=folder.name)
 
     @classmethod
@@ -101,14 +103,18 @@ def source_named_by(manifest: Manifest, locate: Callable[[str], Source] = Source
     return original
 
 
-def _snapshot(repo: str, revision: str | None, skipped: tuple[str, ...]) -> Path:
+def _snapshot(repo: str, revision: str | None, skipped: tuple[str, ...], wanted: list[str] | None = None) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
 
     try:
         patterns = [f"*{end}" for end in skipped]
         # Some releases list a commit's files over the network even when offline.
         offline = constants.HF_HUB_OFFLINE
-        return Path(snapshot_download(repo, revision=revision, ignore_patterns=patterns, local_files_only=offline))
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=wanted, ignore_patterns=patterns, local_files_only=offline
+            )
+        )
     except errors.GatedRepoError as error:
         raise InputError(f"{repo} is gated. Accept its terms on the hub, then set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

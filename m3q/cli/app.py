@@ -8,12 +8,13 @@ from m3q import __version__
 from m3q.cli.convert import convert
 from m3q.cli.eval import evaluate
 from m3q.cli.inspect import inspect
+from m3q.cli.plan import plan
 from m3q.cli.quantize import quantize
 from m3q.cli.serve import serve
 from m3q.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (quantize, convert, evaluate, serve, verify, inspect):
+for command in (plan, quantize, convert, evaluate, serve, verify, inspect):
     app.command("eval" if command is evaluate else None)(command)
 
 

@@ -35,6 +35,7 @@ def convert(
     seq_len: options.SeqLen = None,
     effort: options.EffortFlag = None,
     device: options.Device = "auto",
+    max_memory: options.MaxMemory = None,
     seed: int = 0,
     overwrite: options.Overwrite = False,
     as_json: options.JsonFlag = False,
@@ -57,6 +58,7 @@ def convert(
             seq_len=seq_len,
             effort=effort,
             device=device,
+            max_memory=options.optional_size(max_memory, "--max-memory"),
             seed=seed,
         )
         if not conversion.scheme and (calib or samples or seq_len or effort):

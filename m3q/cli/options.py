@@ -7,6 +7,8 @@ from typer import Argument, Option
 from m3q.cli.terminal import Terminal
 from m3q.configs.effort import Effort
 from m3q.configs.outputs import latest_output
+from m3q.configs.recipe import DEMO_MODEL
+from m3q.configs.units import parse_size
 
 Checkpoint = Annotated[
     str | None,
@@ -15,6 +17,10 @@ Checkpoint = Annotated[
         help="A folder, or a hub id with an optional @revision.",
         show_default="the newest output here",
     ),
+]
+SourceName = Annotated[
+    str | None,
+    Argument(metavar="[SRC]", help="A folder, or a hub id with an optional @revision.", show_default="the demo model"),
 ]
 Calib = Annotated[
     list[str] | None,
@@ -26,9 +32,20 @@ EffortFlag = Annotated[
     Effort | None, Option(help="rtn is plain rounding.", show_default="standard on a GPU, fast on a CPU")
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+MaxMemory = Annotated[str | None, Option(help="Use no more of the device's memory, such as 16GiB.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier m3q result, once the new one is complete.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 DebugFlag = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+
+
+def given_or_demo(source: str | None, terminal: Terminal) -> str:
+    if source is None:
+        terminal.say(f"No source was given, so this uses the demo model, {DEMO_MODEL}.")
+    return DEMO_MODEL if source is None else source
+
+
+def optional_size(text: str | None, flag: str) -> int | None:
+    return None if text is None else parse_size(text, flag)
 
 
 def given_or_latest(checkpoint: str | None, terminal: Terminal, *, prefer_unconverted: bool = False) -> str:

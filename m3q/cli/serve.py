@@ -38,11 +38,12 @@ def serve(
         passed = list(words or ())
         name = options.given_or_latest(passed.pop(0) if passed and not passed[0].startswith("-") else None, terminal)
         program = None if only_print else _vllm_program()
-        from m3q.loaders.command import Gpus, serve_command
+        from m3q.loaders.command import serve_command
+        from m3q.sizing.hardware import visible_gpus
 
         asked = {"bits": bits, "plan": plan and str(user_path(plan).resolve()), "dense_bits": dense_bits}
         rounding = {key: value for key, value in (asked | {"group_size": group_size}).items() if value is not None}
-        command, notes = serve_command(name, Gpus.find(gpus), cache, rounding, passed)
+        command, notes = serve_command(name, visible_gpus(gpus), cache, rounding, passed)
         for note in notes:
             terminal.say(note)
         if program:

@@ -1,5 +1,6 @@
 """JSON files that outlive a run. Each names its format and version, and is replaced atomically."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -53,6 +54,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes. Check the path.")
     return parse_json(path.read_bytes(), str(path))
+
+
+def digest(*parts: Any) -> str:
+    """A name for what depends on these things alone."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

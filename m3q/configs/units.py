@@ -16,11 +16,22 @@ def parse_count(text: str, flag: str) -> int:
     return count
 
 
-def size_text(count: float) -> str:
+def parse_size(text: str, flag: str) -> int:
+    """GB is 10^9 bytes, and GiB 2^30."""
+    found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(i?)b?|b|bytes)", _THOUSANDS.sub("", text.strip().lower()))
+    power = " kmgt".index(found[2] or " ") if found else 0
+    if not found or not (count := int(float(found[1]) * (1024 if found[3] else 1000) ** power)):
+        raise InputError(
+            f"{flag} is {text!r}. Give a size with its unit and any decimal point, such as 170GB or 1.5 TiB."
+        )
+    return count
+
+
+def size_text(count: float, *, up: bool = False) -> str:
     """Decimal units, as disks and model hubs use."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
-            return f"{count / scale:.1f} {unit}"
+            return f"{count / scale + 0.05 * up:.1f} {unit}"
     return f"{count:.0f} bytes"
 
 

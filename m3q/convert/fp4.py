@@ -12,7 +12,7 @@ from m3q.checkpoint.work import WorkFolder
 from m3q.configs.conversion import Conversion, DenseFormat, Dialect, RouterDtype, Target
 from m3q.configs.effort import Effort
 from m3q.configs.progress import Progress
-from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, Scheme
+from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, PLAIN, Scheme
 from m3q.convert.decoded import layer_shards
 from m3q.convert.dialects import compressed_tensors, modelopt
 from m3q.convert.draft import Draft, Naming, specs_of
@@ -168,7 +168,9 @@ class Fp4Output:
         rounds_router = layer.has_experts and job.conversion.router_dtype is RouterDtype.BF16
         routing = round_router(layer, hidden["quantized"]) if rounds_router else {}
         watcher = watch if job.conversion.has_input_scales else None
-        task = LayerTask(layer, lambda _: job.scheme, None, emit, job.conversion.seed, watcher)
+        task = LayerTask(
+            layer, lambda role: job.scheme if role.kind is Kind.EXPERT else PLAIN, emit, job.conversion.seed, watcher
+        )
         report = run_engine(job.tuning, task, hidden, work)
         if job.keeps_codes:  # the engine's rounding served only to carry the activations
             report.pop("weight_error", None)

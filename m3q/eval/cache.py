@@ -1,15 +1,13 @@
 """Answers and traces that outlive a run, so that the reference is paid for once and an interruption loses nothing."""
 
-import hashlib
 import json
-import os
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from m3q.configs.paths import user_path
-from m3q.configs.stored import StoredFormat
+from m3q.configs.paths import cache_home
+from m3q.configs.stored import StoredFormat, digest
 from m3q.errors import InputError
 from m3q.eval.questions import Answer, Likelihood, Prompt, Question, Reply
 
@@ -17,14 +15,9 @@ CACHE_FORMAT = StoredFormat("m3q-eval-cache", 1)
 _ABOUT, _ANSWERS = "about.json", "answers.jsonl"
 
 
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
 def cache_folder(**key: Any) -> Path:
     """The folder for results that depend on these things alone."""
-    home = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "m3q"
-    folder = user_path(os.environ.get("M3Q_CACHE") or home) / "eval" / digest(sorted(key.items()))
+    folder = cache_home() / "eval" / digest(sorted(key.items()))
     try:
         if not (folder / _ABOUT).exists():
             CACHE_FORMAT.write(folder / _ABOUT, {**key, "created": date.today().isoformat()})

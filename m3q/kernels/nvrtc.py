@@ -48,7 +48,7 @@ class Library:
         self._kernels: dict[str, Any] = {}
 
     def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument, shared: int = 0) -> None:
-        """Tensors and None are passed as pointers, and numbers in 32 bits. A kernel's `shared` bytes must not change."""
+        """Tensors and None go as pointers, and numbers in 32 bits. A kernel's `shared` bytes must not change."""
         if name not in self._kernels:
             kernel = _checked(driver.cuLibraryGetKernel(self._handle, name.encode()))
             if shared:

@@ -9,9 +9,8 @@ from m3q.checkpoint.source import Source
 from m3q.errors import InputError
 from m3q.formats.spec import TensorSpec
 from m3q.loaders.served_model import convert_advice
-from m3q.models.inventory import Inventory, take_inventory
 from m3q.models.served import naming_faults
-from m3q.models.table import served_family
+from m3q.models.survey import Survey
 
 
 def check_if_present(name: str, revision: str | None, config: Mapping[str, Any]) -> bool:
@@ -19,13 +18,12 @@ def check_if_present(name: str, revision: str | None, config: Mapping[str, Any])
     source = Source(name, Path(name)) if Path(name).is_dir() else Source.cached(name, revision)
     if not source or not source.is_complete() or not any(source.folder.glob("*.safetensors")):
         return False
-    servable_inventory(name, config, Checkpoint.open(source.folder).specs)
+    servable_survey(name, config, Checkpoint.open(source.folder).specs)
     return True
 
 
-def servable_inventory(name: str, config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Inventory:
-    family = served_family(config)
-    inventory = take_inventory(family, config, specs).require_sound()
-    if faults := naming_faults(family, inventory):
+def servable_survey(name: str, config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Survey:
+    survey = Survey.of(config, specs)
+    if faults := naming_faults(survey.family, survey.inventory.require_sound()):
         raise InputError(f"{faults[0]} {convert_advice(name)}")
-    return inventory
+    return survey

@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from m3q.configs.auto_round import AUTO_ROUND, MIXED, DeclaredSchemes
+from m3q.configs.budget import Budget
 from m3q.configs.plan import Plan
-from m3q.configs.recipe import DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Recipe
 from m3q.configs.scheme import PLAIN, WIDTHS, Scheme, choices_text
 from m3q.errors import InputError
 from m3q.formats.spec import Shape, Storage
@@ -16,10 +17,11 @@ from m3q.formats.table import storages
 from m3q.models.architecture import Architecture
 from m3q.models.family import Family
 from m3q.models.inventory import quantization_section
-from m3q.models.planned import packed_schemes
+from m3q.models.planned import planned_scheme
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
 from m3q.models.table import FAMILIES, served_family
+from m3q.sizing.problem import Problem
 
 SETTINGS_KEY = "m3q"  # in vLLM's --additional-config
 _SETTINGS: dict[str, Any] = {"bits": (int, float), "plan": str, "dense_bits": int, "group_size": int}
@@ -67,9 +69,7 @@ class ServedModel:
             )
         if not is_packed and (method not in _ROUNDED_ON_LOAD or "moe_quant_algo" in section):
             raise InputError(f"m3q rounds only unquantized and FP8 checkpoints on load. Drop --quantization {MIXED}.")
-        scheme_of = (
-            _declared(section, family) if is_packed else _planned(plan_from(settings, architecture), architecture)
-        )
+        scheme_of = _declared(section, family) if is_packed else partial(planned_scheme, plan_from(settings, config))
         modules, shapes = served_modules(family, architecture), architecture.shapes()
         roles = (role for module in modules for role in module.members if role.kind is not Kind.HEAD)
         matrices = {role: _checked(Matrix(family.name_of(role), shapes[role], scheme_of(role))) for role in roles}
@@ -93,12 +93,7 @@ def _declared(section: Mapping[str, Any], family: Family) -> Callable[[Role], Sc
     return lambda role: declared.scheme_of(family.name_of(role))
 
 
-def _planned(plan: Plan, architecture: Architecture) -> Callable[[Role], Scheme]:
-    schemes = packed_schemes(architecture, plan)
-    return lambda role: schemes.get(role, PLAIN)
-
-
-def plan_from(settings: Mapping[str, Any] | None, architecture: Architecture) -> Plan:
+def plan_from(settings: Mapping[str, Any] | None, config: Mapping[str, Any]) -> Plan:
     """The settings mean what `m3q quantize`'s flags of the same names do."""
     is_known = isinstance(settings, Mapping) and all(isinstance(v, _SETTINGS.get(k, ())) for k, v in settings.items())
     if not settings or not is_known:
@@ -106,12 +101,8 @@ def plan_from(settings: Mapping[str, Any] | None, architecture: Architecture) ->
             f'To round on load, give --additional-config \'{{"{SETTINGS_KEY}": {{"bits": 3.2}}}}\', or use '
             f"`m3q serve --bits`. The keys are {', '.join(_SETTINGS)}."
         )
-    recipe = Recipe(**{**settings, "plan": Path(settings["plan"]).expanduser() if "plan" in settings else None})
-    if recipe.plan:
-        recipe.require_agreement(plan := Plan.load(recipe.plan, architecture.moe_layers, architecture.experts))
-        return plan
-    sizes = recipe.group_size or DEFAULT_GROUP_SIZE, recipe.dense_bits or DEFAULT_DENSE_BITS
-    return Plan.even(settings["bits"], *sizes, architecture.moe_layers, architecture.experts)
+    budget = Budget(**{**settings, "plan": Path(settings["plan"]).expanduser() if "plan" in settings else None})
+    return Problem.of(config, budget).plan()
 
 
 def _checked(matrix: Matrix) -> Matrix:

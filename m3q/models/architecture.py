@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from m3q.errors import InputError
@@ -20,6 +21,8 @@ class Architecture:
     vocab_size: int
     layers: int
     moe_layers: tuple[int, ...]
+    heads: int
+    kv_heads: int
     experts: int
     expert_width: int
     activation: Activation
@@ -31,8 +34,12 @@ class Architecture:
     logit_divisor: float = 1.0
 
     @property
+    def layer_expert_weights(self) -> int:
+        return self.experts * 3 * self.expert_width * self.hidden_size
+
+    @property
     def expert_weights(self) -> int:
-        return len(self.moe_layers) * self.experts * 3 * self.expert_width * self.hidden_size
+        return len(self.moe_layers) * self.layer_expert_weights
 
     def cached_numbers(self, layer: int) -> tuple[int, int]:
         """How many a token leaves in the layer's key-value cache, and in its indexer's."""
@@ -41,13 +48,16 @@ class Architecture:
         )
         return 2 * keys[0], index_keys[0]
 
-    def shapes(self) -> dict[Role, Shape]:
-        """Every weight that the text model needs, with gate, up and each expert on their own."""
+    @cached_property
+    def other_shapes(self) -> dict[Role, Shape]:
+        """Every weight that the text model needs, routed experts apart."""
         table = (self.vocab_size, self.hidden_size)
         shapes: dict[Role, Shape] = {Role(Kind.EMBEDDING): table, Role(Kind.NORM, "final"): table[1:]}
-        if not self.tied_head:
-            shapes[Role(Kind.HEAD)] = table
-        shapes.update(self.layer_shapes)
+        return shapes | ({} if self.tied_head else {Role(Kind.HEAD): table}) | dict(self.layer_shapes)
+
+    def shapes(self) -> dict[Role, Shape]:
+        """Every weight that the text model needs, with gate, up and each expert on their own."""
+        shapes = dict(self.other_shapes)
         for layer in self.moe_layers:
             for expert in range(self.experts):
                 shapes |= mlp_shapes(Kind.EXPERT, layer, self.hidden_size, self.expert_width, expert)

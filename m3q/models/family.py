@@ -41,6 +41,7 @@ class Family:
     head_names: tuple[str, ...] = ("lm_head",)
     vision: Vision | None = None
     stacks_experts: bool = False  # whether the official checkpoint has a layer's experts in two tensors
+    has_f32_routers: bool = False  # in the official checkpoint
     thinking_tags: tuple[str, str] | None = None  # around the reasoning that comes before an answer
 
     def passenger_role(self, tensor: str) -> Role | None:

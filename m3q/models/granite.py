@@ -26,6 +26,8 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         vocab_size=size_field(config, "vocab_size"),
         layers=layers,
         moe_layers=tuple(range(layers)),
+        heads=heads,
+        kv_heads=key_size // head_size,
         experts=experts,
         expert_width=size_field(config, "intermediate_size"),
         activation=Activation(),

@@ -75,6 +75,8 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         vocab_size=size_field(config, "vocab_size"),
         layers=layers,
         moe_layers=tuple(range(layers)),
+        heads=query_size // head_size,
+        kv_heads=key_size // head_size,
         experts=experts,
         expert_width=size_field(config, "intermediate_size"),
         activation=Activation(),
@@ -105,5 +107,6 @@ MINIMAX_M2 = Family(
         block_name="mlp",
         options=parser_options("minimax_m2", "minimax_m2"),
     ),
+    has_f32_routers=True,
     thinking_tags=("<think>", "</think>"),
 )

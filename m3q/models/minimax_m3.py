@@ -58,6 +58,8 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         vocab_size=size_field(text, "vocab_size"),
         layers=layers,
         moe_layers=moe_layers,
+        heads=query_size // head_size,
+        kv_heads=key_size // head_size,
         experts=experts,
         expert_width=size_field(text, "intermediate_size"),
         activation=Activation(
@@ -103,5 +105,6 @@ MINIMAX_M3 = Family(
     head_names=("language_model.lm_head", "lm_head"),
     serving=M3_SERVING,
     vision=M3_VISION,
+    has_f32_routers=True,
     thinking_tags=("<mm:think>", "</mm:think>"),
 )

@@ -15,7 +15,7 @@ from m3q.formats import gptq
 from m3q.formats.integer import QuantizedWeight
 from m3q.formats.spec import Shape
 from m3q.models.model import Model
-from m3q.models.planned import packed_schemes
+from m3q.models.planned import planned_scheme
 from m3q.models.roles import DENSE_KINDS, GATE, GATE_UP, UP, Kind, Role
 from m3q.tuning.grids import Rounded
 
@@ -29,11 +29,11 @@ class Output:
     def packed(self) -> dict[Role, tuple[Shape, Scheme]]:
         """Every matrix that is quantized. Experts are always stored singly, with gate and up apart."""
         architecture, stored = self.model.architecture, self.model.inventory.weights
-        shapes, schemes = architecture.shapes(), packed_schemes(architecture, self.plan)
-        packed = {role: (shapes[role], scheme) for role, scheme in schemes.items() if role.kind is Kind.EXPERT}
-        if dense := self.plan.dense_scheme:  # by the source's own modules, which may fuse gate with up
-            packed |= {role: (weight.shape, dense) for role, weight in stored.items() if role.kind in DENSE_KINDS}
-        return packed
+        shapes = {role: shape for role, shape in architecture.shapes().items() if role.kind is Kind.EXPERT}
+        # The others go by the source's own modules, which may fuse gate with up.
+        shapes |= {role: weight.shape for role, weight in stored.items() if role.kind in DENSE_KINDS}
+        schemes = {role: planned_scheme(self.plan, role) for role in shapes}
+        return {role: (shapes[role], scheme) for role, scheme in schemes.items() if scheme != PLAIN}
 
     @cached_property
     def shards(self) -> dict[int | None, Shard]:
@@ -49,9 +49,6 @@ class Output:
             module = model.module_name(role)
             entries[role.layer] |= {f"{module}.{suffix}": Entry(spec) for suffix, spec in gptq.layout(*entry).items()}
         return shards_by_layer(entries, model.architecture.layers)
-
-    def expert_scheme(self, role: Role) -> Scheme:
-        return self.packed[role._replace(part=GATE) if role.part == GATE_UP else role][1]
 
     def pack(self, into: dict[str, torch.Tensor], role: Role, weight: Rounded) -> None:
         """Add the tensors of one quantized matrix, on the host, under their final names."""

@@ -1,5 +1,6 @@
 """`m3q quantize`, from the top."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from m3q.checkpoint.writer import write_index
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.measurement import LayerCosts, Measurement
 from m3q.configs.plan import Plan
+from m3q.configs.plan_file import PlanFile
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Recipe
 from m3q.configs.stored import write_json
 from m3q.configs.units import size_text
 from m3q.models.layer import Layer
 from m3q.models.model import Model
+from m3q.models.planned import extent_of, planned_scheme
 from m3q.models.roles import Kind
 from m3q.models.stream import StreamedModel
 from m3q.quantize import preflight
@@ -48,7 +51,7 @@ def quantize(
         side_files = SideFiles.of(model.checkpoint, reserved=(MANIFEST_FILE, PLAN_FILE, MEASUREMENT_FILE))
         work.begin(job.settings)
         job.tuning.remember_windows(work)
-        _stage_what_passes_through(Output(model, job.plan()), side_files, work)
+        _stage_what_passes_through(Output(model, job.problem.plan()), side_files, work)
 
         costs = _measure(job, stream, work, progress)
         output = Output(model, _settled_plan(job, costs, work))
@@ -79,7 +82,7 @@ def _measure(job: Job, stream: StreamedModel, work: WorkFolder, progress: Progre
     windows, settings = job.measured_windows, job.settings
     if not len(windows):
         return None
-    costs = measure(stream, windows, settings["group_size"], job.recipe.seed, work, progress)
+    costs = measure(stream, windows, settings["group_size"], job.tuning.recipe.seed, work, progress)
     made_from = {key: settings[key] for key in ("source", "calibration", "group_size", "seed")}
     Measurement(made_from | {"tokens": windows.numel()}, costs).save(work.staged / MEASUREMENT_FILE)
     return costs
@@ -88,16 +91,14 @@ def _measure(job: Job, stream: StreamedModel, work: WorkFolder, progress: Progre
 def _settled_plan(job: Job, costs: dict[int, LayerCosts] | None, work: WorkFolder) -> Plan:
     """Solved once for each run: a newer solver must not change the widths under the layers already written."""
     if not work.has(PLAN_FILE):
-        job.plan(costs).save(work.folder / PLAN_FILE)
-    architecture = job.tuning.architecture
-    return Plan.load(work.folder / PLAN_FILE, architecture.moe_layers, architecture.experts)
+        job.problem.plan(costs).save(work.folder / PLAN_FILE)
+    file = PlanFile.load(work.folder / PLAN_FILE, extent_of(job.tuning.architecture))
+    return replace(job.problem, file=file).plan()
 
 
 def _quantize_layer(
     job: Job, output: Output, work: WorkFolder, layer: Layer, hidden: Tensors
 ) -> tuple[Tensors, Report]:
     packed: Tensors = {}
-    task = LayerTask(
-        layer, output.expert_scheme, output.plan.dense_scheme, partial(output.pack, packed), job.recipe.seed
-    )
+    task = LayerTask(layer, partial(planned_scheme, output.plan), partial(output.pack, packed), job.tuning.recipe.seed)
     return packed, run_engine(job.tuning, task, hidden, work)

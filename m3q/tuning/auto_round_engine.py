@@ -77,7 +77,7 @@ class _OneLayerModel(nn.Module):
 def tune_layer(task: LayerTask, hidden: torch.Tensor, reference: torch.Tensor, steps: int) -> LayerReport:
     """`hidden` comes from the quantized layers and `reference`, on the host, from the source's. Both advance."""
     layer, block = task.layer, UnfusedLayer(task.layer)
-    schemes = dict.fromkeys(layer.dense_linears, dense) if (dense := task.dense_scheme) else {}
+    schemes = task.dense_schemes
     for number in range(len(block.down)):
         schemes |= task.expert_schemes(number)
     source_inputs = reference.to(layer.device, copy=True)

@@ -10,22 +10,22 @@ from m3q.tuning.costs import costs_by_width, group_sensitivity
 _LOGIT_TOKENS = 512
 
 
-def head_gradient(head: Head, hidden: torch.Tensor, seed: int) -> torch.Tensor:
-    """A random gradient `g` such that a small change `d` of `hidden` costs a KL of `(g·d)² / 2` on average.
+def head_gradient(head: Head, window: torch.Tensor, seed: int) -> torch.Tensor:
+    """A random gradient `g` such that a small change `d` of the hidden states costs a KL of `(g·d)² / 2` on average.
 
     The next-token loss would serve if the text were the model's own. This probe has the same covariance,
     `diag(p) - p pᵀ`, on any text, and has none of the rare huge values that unlikely tokens give.
     """
-    generator = torch.Generator(hidden.device).manual_seed(seed)
+    generator = torch.Generator(window.device).manual_seed(seed)
     gradients = []
-    for piece in hidden.flatten(0, 1).split(_LOGIT_TOKENS):
+    for piece in window.flatten(0, -2).split(_LOGIT_TOKENS):
         with torch.enable_grad():
             logits = head(leaf := piece.detach().requires_grad_())
         odds = logits.detach().softmax(-1)
         probe = torch.empty_like(odds).random_(2, generator=generator).mul_(2).sub_(1).mul_(odds.sqrt())
         probe -= odds * probe.sum(-1, keepdim=True)
         gradients += torch.autograd.grad(logits, leaf, probe)
-    return torch.cat(gradients).view_as(hidden)
+    return torch.cat(gradients).view_as(window)
 
 
 def step_back(layer: Layer, hidden: torch.Tensor, gradient: torch.Tensor, group_size: int | None) -> LayerCosts | None:

@@ -1,5 +1,6 @@
 """Round a layer's attention, shared-expert and dense MLP matrices."""
 
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 import torch
@@ -19,17 +20,18 @@ _WRITE_TO_RESIDUAL = ("o", DOWN)
 def round_dense(
     layer: Layer,
     hidden: torch.Tensor,
-    scheme: Scheme,
+    schemes: Mapping[Role, Scheme],
     metric: torch.Tensor,
     tuning: Tuning,
     kernels: ModuleType,
 ) -> dict[Role, Rounded]:
-    weights = {role: linear.get_parameter("weight").detach() for role, linear in layer.dense_linears.items()}
-    if scheme.bits == 8:  # the error is a thousandth of a 3-bit expert's, and not worth a pass
-        return {role: round_to_nearest(weight, scheme, kernels) for role, weight in weights.items()}
-
-    moments, rounded = _input_moments(layer, hidden), {}
-    for role, weight in weights.items():
+    # At 8 bits the error is a thousandth of a 3-bit expert's, and not worth a pass.
+    moments, rounded = _input_moments(layer, hidden, [role for role in schemes if schemes[role].bits < 8]), {}
+    for role, scheme in schemes.items():
+        weight = layer.dense_linears[role].get_parameter("weight").detach()
+        if role not in moments:
+            rounded[role] = round_to_nearest(weight, scheme, kernels)
+            continue
         input_metric = damped(moments.pop(role), (weight.shape[1] / hidden.shape[:2].numel()) ** 0.5)
         output_metrics = [metric] if role.part in _WRITE_TO_RESIDUAL else []
         with fast_f32_products():
@@ -38,8 +40,8 @@ def round_dense(
     return rounded
 
 
-def _input_moments(layer: Layer, hidden: torch.Tensor) -> dict[Role, torch.Tensor]:
-    role_of = {linear: role for role, linear in layer.dense_linears.items()}
+def _input_moments(layer: Layer, hidden: torch.Tensor, roles: Sequence[Role]) -> dict[Role, torch.Tensor]:
+    role_of = {layer.dense_linears[role]: role for role in roles}
     moments: dict[Role, torch.Tensor] = {}
 
     def record(linear: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
@@ -47,7 +49,7 @@ def _input_moments(layer: Layer, hidden: torch.Tensor) -> dict[Role, torch.Tenso
         moments[role] = gram(given[0].flatten(0, -2)).add_(moments.get(role, 0))
 
     hooks = [linear.register_forward_pre_hook(record) for linear in role_of]
-    for batch in layer.batches(hidden):
+    for batch in layer.batches(hidden) if roles else ():
         layer.run_batch(batch)
     for hook in hooks:
         hook.remove()

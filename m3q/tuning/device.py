@@ -1,7 +1,9 @@
 """Choose the device, and find out now whether it can do the work."""
 
 import os
+import sys
 
+import psutil
 import torch
 
 from m3q.configs.progress import Progress
@@ -9,6 +11,7 @@ from m3q.errors import InputError
 from m3q.tuning.backend import triton_failure
 
 _FIRST_WITH_BF16 = (8, 0)
+_CUDA_OVERHEAD = 2**30  # the context and the libraries' code, which torch's allocator does not count
 
 
 def choose_device(name: str, earlier_type: str | None, progress: Progress) -> torch.device:
@@ -43,3 +46,18 @@ def named_device(name: str) -> torch.device:
         raise InputError(f"{torch.cuda.get_device_name(device)} has no BF16. Use a newer GPU, or --device cpu.")
     torch.cuda.set_device(device)  # Triton launches on the current one
     return device
+
+
+def usable_memory(device: torch.device, cap: int | None) -> int:
+    """What this process may take of the device, within `--max-memory`."""
+    if device.type == "cpu":
+        return min(psutil.virtual_memory().available, cap or sys.maxsize)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return min(free, max(cap - _CUDA_OVERHEAD, 0) if cap else free)
+
+
+def limit_memory(device: torch.device, cap: int | None) -> None:
+    """On a GPU the cap is hard: going over it is an out-of-memory error."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(usable_memory(device, cap) / total, 1.0) if cap else 1.0, device)

@@ -15,11 +15,13 @@ from m3q.configs.progress import Progress
 from m3q.configs.recipe import Engine, TuningRecipe
 from m3q.errors import InputError
 from m3q.models.architecture import Architecture
+from m3q.models.stream import compute_dtype
 from m3q.models.table import family_of
 from m3q.models.tokenizer import load_tokenizer
 from m3q.tuning.auto_round_engine import require_auto_round
 from m3q.tuning.calibration import CalibrationSet, load_calibration
 from m3q.tuning.device import choose_device
+from m3q.tuning.needs import Needs, stream_names
 
 _WINDOWS = "calibration.json"
 
@@ -86,11 +88,12 @@ class TuningJob:
 
     @property
     def streams(self) -> tuple[str, ...]:
-        """The calibration activations that are carried from layer to layer."""
-        if self.preset.tuning is None:
-            return ("quantized",) if self.is_watched else ()
-        needs_source = self.engine is Engine.AUTO_ROUND or self.preset.tuning.corrects_drift
-        return ("quantized", "source") if needs_source else ("quantized",)
+        return stream_names(self.preset, self.engine, self.is_watched)
+
+    @property
+    def needs(self) -> Needs:
+        itemsize = compute_dtype(self.device).itemsize
+        return Needs(self.architecture, self.preset, self.engine, len(self.streams), self.windows.numel(), itemsize)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -11,12 +11,9 @@ from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.tuning.dense import round_dense
 from m3q.tuning.drift import Drift
 from m3q.tuning.experts import ExpertJob, ExpertTuner
+from m3q.tuning.needs import experts_at_once
 from m3q.tuning.samples import Sample
 from m3q.tuning.task import LayerReport, LayerTask, weight_error
-
-# Experts are tuned in groups of this size, counted in the elements of each one's largest metric: 4 for M3.
-_GROUP_ELEMENTS = 160_000_000
-BYTES_PER_GROUP_ELEMENT = 40
 
 
 def tune_layer(
@@ -32,10 +29,9 @@ def tune_layer(
     if metric is None:
         metric = torch.eye(hidden.shape[-1], device=layer.device)
     before_experts = None if reference is None else _advance_source(layer, reference)
-    if scheme := task.dense_scheme:
-        for role, weight in round_dense(layer, hidden, scheme, metric, tuning, kernels).items():
-            layer.dense_linears[role].get_parameter("weight").copy_(weight.decode())
-            task.emit(role, weight)
+    for role, weight in round_dense(layer, hidden, task.dense_schemes, metric, tuning, kernels).items():
+        layer.dense_linears[role].get_parameter("weight").copy_(weight.decode())
+        task.emit(role, weight)
     dispatch = layer.run_without_experts(hidden)
     if dispatch is None:
         return LayerReport()
@@ -54,10 +50,6 @@ def tune_layer(
             report.output_error.append(tuned.error)
             report.output_error_before_descent.append(tuned.error_before_descent)
     return report
-
-
-def experts_at_once(hidden_size: int, expert_width: int) -> int:
-    return max(_GROUP_ELEMENTS // max(hidden_size, 2 * expert_width) ** 2, 1)
 
 
 def _advance_source(layer: Layer, reference: torch.Tensor) -> torch.Tensor:

@@ -28,9 +28,11 @@ def measure(
     end = architecture.layers
     if not is_measured(store, architecture):
         if not any(store.has(_GRADIENT(index)) for index in range(end + 1)):
-            hidden = _forward(stream, windows, store, progress)
-            store.save_tensor(_GRADIENT(end), head_gradient(stream.head(), hidden, seed))
-            del hidden
+            hidden, head = _forward(stream, windows, store, progress), stream.head()
+            for number in range(len(hidden)):
+                hidden[number] = head_gradient(head, hidden[number], hash((seed, number)) % 2**63)
+            store.save_tensor(_GRADIENT(end), hidden)
+            del hidden, head
         _backward(stream, group_size, store, progress)
     store.discard("measure/passing")
     return {index: LayerCosts(**store.load_record(_COSTS(index))) for index in architecture.moe_layers if group_size}

@@ -12,9 +12,8 @@ from m3q.tuning.task import LayerReport, LayerTask, weight_error
 def round_layer(task: LayerTask, hidden: torch.Tensor | None, kernels: ModuleType) -> LayerReport:
     """`hidden` plays no part in the rounding. It advances through the rounded layer, for the task to watch."""
     layer, report = task.layer, LayerReport()
-    if scheme := task.dense_scheme:
-        for role, linear in layer.dense_linears.items():
-            task.emit(role, round_to_nearest(linear.get_parameter("weight"), scheme, kernels))
+    for role, scheme in task.dense_schemes.items():
+        task.emit(role, round_to_nearest(layer.dense_linears[role].get_parameter("weight"), scheme, kernels))
     dispatch = None if hidden is None else layer.run_without_experts(hidden)
     for number, source in layer.experts():
         decoded = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from m3q.configs.scheme import Scheme
+from m3q.configs.scheme import PLAIN, Scheme
 from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.models.roles import DOWN, GATE_UP, Kind, Role
 from m3q.tuning.grids import Rounded
@@ -14,8 +14,7 @@ from m3q.tuning.grids import Rounded
 @dataclass(frozen=True)
 class LayerTask:
     layer: Layer
-    expert_scheme: Callable[[Role], Scheme]
-    dense_scheme: Scheme | None
+    scheme_of: Callable[[Role], Scheme]
     # Takes each matrix as soon as it is done: unpacked, a layer's codes are too large to keep.
     emit: Callable[[Role, Rounded], None]
     seed: int
@@ -24,7 +23,12 @@ class LayerTask:
     def expert_schemes(self, number: int) -> dict[Role, Scheme]:
         """Gate+up, then down."""
         roles = (Role(Kind.EXPERT, part, self.layer.index, number) for part in (GATE_UP, DOWN))
-        return {role: self.expert_scheme(role) for role in roles}
+        return {role: self.scheme_of(role) for role in roles}
+
+    @property
+    def dense_schemes(self) -> dict[Role, Scheme]:
+        """Of the other matrices that are to be rounded."""
+        return {role: scheme for role in self.layer.dense_linears if (scheme := self.scheme_of(role)) != PLAIN}
 
     def apply_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, rounded: Expert) -> None:
         if self.watch:

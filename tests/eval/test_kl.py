@@ -54,7 +54,7 @@ def test_streamed_figures_equal_transformers(trained, made, tmp_path, text_file,
     assert [layer["output_error"] for layer in result["layers"]] == pytest.approx(errors, rel=1e-2)
     changed = sum(len({*a} - {*b}) for a, b in zip(our_choices[-1], choices[-1], strict=True)) / 600
     assert result["layers"][-1]["routing_changed"] == pytest.approx(changed, abs=0.002)
-    assert 0 < result["noise_floor"]["mean"] and 0 < result["noise_floor"]["layers"][0]["output_error"] < 0.02
+    assert result["noise_floor"]["mean"] > 0 and 0 < result["noise_floor"]["layers"][0]["output_error"] < 0.02
 
 
 def test_several_checkpoints_share_the_references_pass_and_survive_an_interruption(made, tmp_path, monkeypatch):

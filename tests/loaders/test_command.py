@@ -5,8 +5,9 @@ import shlex
 
 import pytest
 
+from m3q.configs.gpus import Gpus
 from m3q.configs.serve import Cache
-from m3q.loaders.command import Gpus, serve_command
+from m3q.loaders.command import serve_command
 from tests import runs
 
 
@@ -54,7 +55,7 @@ def test_caches_are_fp8_only_when_memory_is_short_or_when_asked(made):
     passed = ["-tp", "2", "--attention-config.backend", "TRITON_ATTN"]  # two of the eight, and another field
     assert (
         "--attention-config.indexer_kv_dtype"
-        in serve_command(str(folder), Gpus(8, 4 * size, True), Cache.AUTO, {}, passed)[0]
+        in serve_command(str(folder), Gpus(8, size // 2, True), Cache.AUTO, {}, passed)[0]
     )
 
 

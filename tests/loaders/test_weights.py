@@ -159,7 +159,8 @@ def test_fp8_is_rounded_on_load_whichever_of_weight_and_scale_comes_first(checkp
         arrivals += [(role, "weight", codes), (role, "weight_scale_inv", torch.full(codes[::128, ::128].shape, 1 / 64))]
         decoded[role] = round_to_nearest(codes.float() / 64, model.matrices[role].scheme).decode()
     random.Random(0).shuffle(arrivals)
-    assert sum(model.matrices[role].scheme.bits for role in decoded) == 3.25 * len(decoded)
+    widths = [matrix.scheme.bits for role, matrix in model.matrices.items() if role.expert is not None]
+    assert sum(widths) == 3.25 * len(widths)
     batch = routed(9)
     assert_close(loaded_experts(model, arrivals)(*batch), checkpoint.expected(*batch, decoded))
     with pytest.raises(InputError, match="came without the FP8 weight or scale"):

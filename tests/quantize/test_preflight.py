@@ -112,8 +112,8 @@ def test_too_little_disk_or_memory_is_refused(trained, tmp_path, monkeypatch, no
     [
         ({"version": 2}, (), "Upgrade m3q"),
         ({"format": "other"}, (), "not an m3q-plan file"),
-        ({"dense_bit": 4}, (), "unknown key 'dense_bit'"),
-        ({"layers": {"0": {"gate_up": 3, "down": 3}}}, (), "another model"),
+        ({"dense_width": 4}, (), "unknown key 'dense_width'"),
+        ({"layers": {"7": {"gate_up": 3, "down": 3}}}, (), "another model"),
         ({"layers": {k: {"gate_up": 5, "down": 3} for k in "01"}}, (), "layer 0, gate_up has 5"),
         ({"layers": {k: {"gate_up": 3, "down": [3, 3]} for k in "01"}}, (), "has 2 widths"),
         ({}, ("--bits", 2.5), "over --bits 2.5"),

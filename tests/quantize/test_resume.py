@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from m3q.checkpoint.work import WorkFolder
-from m3q.quantize.solve import solve
+from m3q.sizing.solve import solve
 from m3q.tuning import m3q_engine
 from tests import runs
 from tests.runs import FailingRenames, quantize
@@ -98,7 +98,7 @@ def test_resume_depends_neither_on_the_hub_nor_on_the_solver(trained, tmp_path, 
     stop_at("report-1.json", monkeypatch, *command, calibrated=False)
     plan = (tmp_path / "out/.m3q-work/m3q-plan.json").read_text()
     monkeypatch.setattr("m3q.tuning.job.load_calibration", lambda *_, **__: pytest.fail("fetched again"))
-    monkeypatch.setattr("m3q.quantize.job.solve", lambda costs, _, mix: solve(costs, 8, mix))
+    monkeypatch.setattr("m3q.sizing.problem.solve", lambda costs, _, *rest: solve(costs, 8, *rest))
     quantize(*command, calibrated=False)
     assert tuned_layers == [0, 1, 1]
     assert (tmp_path / "out/m3q-plan.json").read_text() == plan

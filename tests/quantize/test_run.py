@@ -234,7 +234,7 @@ def test_side_files_are_copied_or_listed_with_a_reason(editable, tmp_path):
 
 def test_defaults_work_offline_in_an_empty_folder(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("m3q.cli.quantize.DEMO_MODEL", str(trained("granite")))
+    monkeypatch.setattr("m3q.cli.options.DEMO_MODEL", str(trained("granite")))
     result = runs.CliRunner().invoke(runs.app, ["quantize", "--bits", "3.2", "--samples", "4"])
     assert result.exit_code == 0, result.stderr
     assert "demo model" in result.stderr and "built-in corpus" in result.stderr

@@ -13,7 +13,7 @@ def cheapest_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.n
     if sizes[:, 0].sum() > capacity:
         raise ValueError("even the smallest options do not fit")
     items = np.arange(len(costs))
-    start = _priced_choice(costs, sizes, capacity)
+    start = priced_choice(costs, sizes, capacity)
     changes = sizes - sizes[items, start, None]
     largest = int((sizes[:, -1] - sizes[:, 0]).max())
     band = 2 * largest * largest
@@ -38,7 +38,7 @@ def cheapest_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.n
     return choice
 
 
-def _priced_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
+def priced_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
     """Take the upgrades that save the most for their size, until one does not fit."""
     items = np.arange(len(costs))
     current = np.zeros(len(costs), dtype=np.int64)

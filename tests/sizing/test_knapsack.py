@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from m3q.quantize.knapsack import cheapest_choice
+from m3q.sizing.knapsack import cheapest_choice
 
 
 def least_cost_by_full_table(costs, sizes, capacity):

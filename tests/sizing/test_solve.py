@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from m3q.configs.budget import Mix
 from m3q.configs.measurement import LayerCosts
 from m3q.configs.plan import Plan
-from m3q.configs.recipe import Mix
 from m3q.configs.scheme import WIDTHS
-from m3q.quantize.solve import even_costs, solve
+from m3q.sizing.solve import even_costs, solve
 
 
 def layer_costs(gate_up, down, tokens):

@@ -1,0 +1,132 @@
+"""`m3q plan`: its flags and its tables."""
+
+import shlex
+from pathlib import Path, PurePath
+from typing import Annotated, Any
+
+from typer import Option
+
+from m3q.cli import budget as flags
+from m3q.cli import options
+from m3q.cli.outcome import FAILED, Outcome, conclude
+from m3q.cli.summary import table_lines
+from m3q.cli.terminal import Terminal
+from m3q.configs.budget import Budget, Mix
+from m3q.configs.gpus import GIB
+from m3q.configs.paths import user_path
+from m3q.configs.serve import Cache
+from m3q.configs.units import duration_text, size_text
+
+
+def plan(
+    source: options.SourceName = None,
+    bits: flags.Bits = None,
+    size: flags.Size = None,
+    gpus: flags.GpusFlag = None,
+    context: flags.Context = None,
+    concurrency: flags.Concurrency = 1,
+    cache: flags.CacheFlag = Cache.BF16,
+    indexer_cache: flags.IndexerCache = None,
+    utilization: flags.Utilization = Budget.utilization,
+    vision: flags.Vision = False,
+    dense_bits: flags.DenseBits = None,
+    group_size: flags.GroupSize = None,
+    mix: flags.MixFlag = Mix.EXPERT,
+    plan: flags.PlanFlag = None,
+    output: Annotated[Path | None, Option("-o", "--output", help="Write a plan file, to edit or to follow.")] = None,
+    measurement: Annotated[
+        Path | None, Option(help="A saved measurement.", show_default="that of an output of this model here")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(help="An SVG of predicted loss against size.", show_default="beside the plan file")
+    ] = None,
+    as_json: options.JsonFlag = False,
+    debug: options.DebugFlag = False,
+) -> None:
+    """Show what fits a size or a set of GPUs, from a config alone. Exits with 1 if nothing does."""
+    given = locals()
+
+    def work(terminal: Terminal) -> Outcome:
+        budget, name = Budget(**flags.budget_fields(given)), options.given_or_demo(source, terminal)
+        from m3q.plan.run import plan as run
+
+        found = run(
+            name, budget, *(path and user_path(path) for path in (output, measurement, plot)), progress=terminal
+        )
+        found["commands"] = _commands(found, budget)
+        return Outcome(found, "\n".join(_lines(found)), 0 if found["fits"] else FAILED)
+
+    conclude(work, as_json=as_json, debug=debug)
+
+
+def _commands(found: dict[str, Any], budget: Budget) -> dict[str, str]:
+    folder = f"{PurePath(found['source']).name}-{found['bits']:.4g}bit"
+    kept = {"--plan": budget.plan, "--dense-bits": budget.dense_bits, "--group-size": budget.group_size}
+    widths = {"--plan": found["output"]} if found["output"] else {"--bits": found["bits"], **kept}
+    widths["--mix"] = budget.mix if budget.mix is Mix.LAYER else None
+    words = [str(word) for pair in widths.items() if pair[1] for word in pair]
+    return {
+        "quantize": shlex.join(["m3q", "quantize", found["source"], *words, "-o", folder]),
+        "serve": shlex.join(["vllm", "serve", folder, *found["serve_flags"]]),
+    }
+
+
+def _gib(count: int) -> str:
+    return f"{count / GIB:.1f}"
+
+
+def _lines(found: dict[str, Any]) -> list[str]:
+    gpus, needs = found["gpus"], found["quantizing"]
+    title = found["source"]
+    if gpus:
+        title += f" on {gpus['count']} × {gpus['name']}, for {gpus['concurrency']} × {gpus['context']:,} tokens"
+    rows = [
+        [
+            "",
+            "Fits",
+            "Expert bits",
+            "As stored",
+            "Size",
+            "Weights",
+            "KV cache",
+            "Indexer",
+            "Headroom",
+            "Spare",
+            "Cache tokens",
+        ]
+    ]
+    names = ["This plan", *(f"{each['target']}, {each['dense_format']} beside it" for each in found["alternatives"])]
+    for name, each in zip(names, [found, *found["alternatives"]], strict=True):
+        row = [name, "yes" if each["fits"] else "no", f"{each['expert_bits']:.3f}", f"{each['stored_bits']:.3f}"]
+        *sizes, tokens = each["each_gpu"].values() if gpus else [0] * 6
+        rows.append([*row, size_text(each["total_bytes"]), *([*map(_gib, sizes), f"{tokens:,}"] if gpus else [""] * 6)])
+    lines = [title, "", *table_lines(rows, left=2)]
+    if gpus:
+        lines.append(f"  From Weights on, these are estimates for each GPU, in GiB of its {_gib(gpus['each_bytes'])}.")
+    if not found["fits"]:
+        return [*lines, "", found["advice"]]
+
+    shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in found["widths"].items())
+    lines += [
+        "",
+        f"Widths: {shares}{'' if found['curve'] else ' (if spread evenly; quantize measures where they go)'}.",
+    ]
+    if found["curve"]:
+        points = [[f"{p['expert_bits']:.2f}", size_text(p["total_bytes"]), f"{p['loss']:.3g}"] for p in found["curve"]]
+        lines += [f"Predicted loss: {found['predicted_loss']:.3g}, an estimate of KL before tuning. At other sizes:"]
+        lines += table_lines([["Bits", "Size", "Loss"], *points], left=0)
+    least, most = map(duration_text, needs["seconds"])
+    read, disk, source = (size_text(needs[f"{key}_bytes"]) for key in ("read", "disk", "source"))
+    on_gpu, on_host = _gib(needs["gpu_bytes"]), _gib(needs["host_bytes"])
+    lines += [
+        "",
+        "Quantizing on one H100, estimated:",
+        f"  Time     {least} to {most}, if the disk reads {read} in that time",
+        f"  Disk     {disk}, and {source} for the source (see --max-disk)",
+        f"  Memory   {on_gpu} GiB on the GPU (see --max-memory), {on_host} GiB on the host",
+        "",
+        *(f"Wrote {path}" for path in (found["output"], found["plot"]) if path),
+        f"Next: {found['commands']['quantize']}",
+        f"Then: {found['commands']['serve']}",
+    ]
+    return lines

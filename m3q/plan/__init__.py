@@ -1,0 +1,1 @@
+"""What fits, and what it will take to make, from a config alone."""

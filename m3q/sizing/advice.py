@@ -1,0 +1,38 @@
+"""When a model does not fit its budget: what would."""
+
+from dataclasses import replace
+
+from m3q.configs.gpus import GIB
+from m3q.configs.serve import Cache
+from m3q.configs.units import size_text
+from m3q.sizing.problem import Problem
+
+_GPU_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+
+def shortfall(problem: Problem) -> str:
+    build, budget, ways = problem.at(problem.bits), problem.budget, []
+
+    def helps(**changes: object) -> bool:
+        changed = replace(problem, budget=replace(budget, **changes))  # type: ignore[arg-type]
+        return changed.fits(changed.at(problem.bits))
+
+    if problem.most_bits and problem.most_bits < problem.bits and not problem.is_settled:
+        ways.append(f"--bits {problem.most_bits:g}")
+    if problem.dense_bits > 4 and helps(dense_bits=4):
+        ways.append("--dense-bits 4")
+    share, gpus = problem.share(build), problem.gpus
+    if not share or not gpus or share.spare >= 0:
+        fault = f"takes {size_text(build.total_bytes)}, over --size {size_text(budget.size or 0)}"
+        ways.append(f"--size {size_text(build.total_bytes, up=True).replace(' ', '')}")
+    else:
+        fault = f"is {-share.spare / GIB:.1f} GiB too large for each of {gpus}"
+        if (context := share.cache_tokens // budget.concurrency // 128 * 128) and helps(context=context):
+            ways.append(f"--context {context}")
+        if gpus.has_fp8 and helps(cache=Cache.FP8, indexer_cache=None):
+            ways.append("--cache fp8")
+        more = (replace(problem, gpus=replace(gpus, count=count)) for count in _GPU_COUNTS if count > gpus.count)
+        if enough := next((each.gpus for each in more if each.fits(build)), None):
+            ways.append(str(enough))
+    advice = f"It would fit with {', or '.join(ways)}." if ways else "It needs GPUs with more memory."
+    return f"At {problem.bits:.4g} bits the model {fault}. {advice}"

@@ -1,0 +1,86 @@
+"""Choose the widths with the least predicted loss within a budget of bits."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from m3q.configs.budget import Mix
+from m3q.configs.measurement import LayerCosts
+from m3q.configs.plan import LayerWidths
+from m3q.configs.scheme import WIDTHS
+from m3q.errors import InputError
+from m3q.sizing.knapsack import cheapest_choice, priced_choice
+
+_PART_SIZES = np.array([2, 1])  # gate+up and down
+# Other text routes differently, so an expert's own figure never counts for more than its layer's mean. One that
+# few tokens reached is not unimportant, only unknown, and its figure counts for less still.
+_MOST_TRUST = 0.5
+_TOKENS_FOR_HALF_TRUST = 32
+# One expert can cost twenty times the rest of its layer together, as in granite's last. It says nothing about them.
+_ORDINARY_SHARE = 0.9
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+Pins = Mapping[tuple[int, str, int], int]  # widths by layer, part and expert
+
+
+def solve(
+    costs: Mapping[int, LayerCosts], bits: float, mix: Mix, pinned: Pins | None = None, *, is_exact: bool = True
+) -> dict[int, LayerWidths]:
+    layers = sorted(costs)
+    table = np.stack([_trusted(costs[layer]) for layer in layers])  # [layer, part, expert, width]
+    # Where the costs tie, the wider choice wins, so that the budget is used.
+    table += (table.mean() or 1) * 1e-12 / np.array(WIDTHS)
+    if mix is Mix.EXPERT and bits >= WIDTHS[1]:  # only evidence may condemn an expert to the narrowest width
+        unreached = np.array([costs[layer].tokens for layer in layers]) == 0
+        table[..., 0] += unreached[:, None] * table.sum()
+    items = table.sum((1, 2), keepdims=True) if mix is Mix.LAYER else table
+    widths, sizes = _items(layers, table.shape[2], mix, pinned or {})
+    if (is_open := widths == 0).any():
+        capacity = math.floor(bits * sizes.sum() + 1e-6) - int((widths * sizes).sum())  # 3.2 is not exact in binary
+        choose = cheapest_choice if is_exact else priced_choice
+        widths[is_open] = np.array(WIDTHS)[choose(items[is_open], np.outer(sizes[is_open], WIDTHS), capacity)]
+    by_layer = np.broadcast_to(widths, table.shape[:3]).tolist()
+    return {layer: LayerWidths(*map(tuple, parts)) for layer, parts in zip(layers, by_layer, strict=True)}
+
+
+def least_bits(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> float:
+    widths, sizes = _items(layers, experts, mix, pinned)
+    return int((np.maximum(widths, WIDTHS[0]) * sizes).sum()) / int(sizes.sum())
+
+
+def predicted_loss(costs: Mapping[int, LayerCosts], widths: Mapping[int, LayerWidths]) -> float:
+    """KL in nats a token, before tuning wins any of it back."""
+    places = {layer: np.searchsorted(WIDTHS, np.array(parts))[..., None] for layer, parts in widths.items()}
+    return float(sum(np.take_along_axis(_trusted(costs[layer]), place, -1).sum() for layer, place in places.items()))
+
+
+def _items(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> tuple[np.ndarray, np.ndarray]:
+    """For each choice, `[layer, part, expert]`: its width if it is pinned or else 0, and its size."""
+    widths, places = np.zeros((len(layers), 2, experts), dtype=int), {layer: n for n, layer in enumerate(layers)}
+    for (layer, part, expert), bits in pinned.items():
+        widths[places[layer], LayerWidths._fields.index(part), expert] = bits
+    if mix is Mix.EXPERT:
+        return widths, np.broadcast_to(_PART_SIZES[:, None], widths.shape)
+    widest = widths.max((1, 2), keepdims=True)
+    if ((widths > 0) & (widths != widest)).any():
+        raise InputError("The plan mixes widths inside a layer, against --mix layer. Drop the flag.")
+    return widest, np.ones_like(widest)
+
+
+def even_costs(layers: tuple[int, ...], experts: int) -> dict[int, LayerCosts]:
+    """For a run with no data: every weight costs the same, and each bit quarters that."""
+    costs = {}
+    for layer in layers:
+        # Multiples of the golden ratio break the ties, so that the wider layers are spread over the depth.
+        curve = (1 + 1e-3 * (layer * _GOLDEN_RATIO % 1)) * 4.0 ** -np.array(WIDTHS)
+        gate_up, down = ([row] * experts for row in np.outer(_PART_SIZES, curve).tolist())
+        costs[layer] = LayerCosts([0] * experts, gate_up, down)
+    return costs
+
+
+def _trusted(costs: LayerCosts) -> np.ndarray:
+    own, tokens = np.array([costs.gate_up, costs.down]), np.array(costs.tokens)[:, None]
+    trust = _MOST_TRUST * tokens / (tokens + _TOKENS_FOR_HALF_TRUST)
+    ordinary = np.minimum(own, np.quantile(own, _ORDINARY_SHARE, axis=1, keepdims=True, method="lower"))
+    return trust * own + (1 - trust) * ordinary.mean(1, keepdims=True)
