@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -26,6 +26,8 @@ _PIECE_ELEMENTS = 1 << 20  # small enough to stay in the cache between reading a
 _FINGERPRINT_BYTES = 1024
 _FINGERPRINT_FILES = ("tokenizer*", "chat_template*", "generation_config.json")
 
+HeaderReader = Callable[[Path], Mapping[str, StoredTensor]]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -34,8 +36,8 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        return cls(folder, read_config(folder), _read_headers(folder))
+    def open(cls, folder: Path, header_of: HeaderReader = read_header) -> "Checkpoint":
+        return cls(folder, read_config(folder), _read_headers(folder, header_of))
 
     @property
     def total_bytes(self) -> int:
@@ -48,6 +50,9 @@ class Checkpoint:
     def read(self, name: str, device: torch.device = CPU, *, index: int | None = None) -> torch.Tensor:
         """One tensor, or only its slice at `index` of the first dimension."""
         return read_tensor(self.tensors[name], device, index)
+
+    def expect(self, names: Sequence[str]) -> None:
+        """These tensors are the next to be read. Only a checkpoint that is far away can use the hint."""
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart, wherever they lie, from the config, the tokenizer and the start of every tensor."""
@@ -103,28 +108,35 @@ def are_equal(narrower: StoredTensor, other: StoredTensor) -> bool:
     )
 
 
-def _read_headers(folder: Path) -> dict[str, StoredTensor]:
+def read_index(folder: Path) -> dict[str, str]:
+    """Each tensor's shard."""
+    index = folder / INDEX_FILE
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+        raise InputError(f"{index} has no usable weight_map. Download it again.")
+    for shard in sorted(set(shard_of.values())):
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise InputError(f"{index} points outside its folder, to {shard}. Do not trust this checkpoint.")
+    return shard_of
+
+
+def _read_headers(folder: Path, header_of: HeaderReader) -> dict[str, StoredTensor]:
     # Only what the index names belongs to the model: M3.1-Flash keeps a draft model's shards in a subfolder.
     if (folder / INDEX_FILE).exists():
-        return _read_indexed(folder)
-    if (folder / SINGLE_SHARD).exists():
-        return read_header(folder / SINGLE_SHARD)
+        return _read_indexed(folder, header_of)
+    if header_of is not read_header or (folder / SINGLE_SHARD).exists():
+        return dict(header_of(folder / SINGLE_SHARD))
     raise InputError(
         f"{folder} has neither {INDEX_FILE} nor {SINGLE_SHARD}. Download the model's safetensors files; "
         "m3q does not load pickled weights (.bin, .pt)."
     )
 
 
-def _read_indexed(folder: Path) -> dict[str, StoredTensor]:
-    index = folder / INDEX_FILE
-    shard_of = read_json(index).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-        raise InputError(f"{index} has no usable weight_map. Download it again.")
+def _read_indexed(folder: Path, header_of: HeaderReader) -> dict[str, StoredTensor]:
+    index, shard_of = folder / INDEX_FILE, read_index(folder)
     tensors: dict[str, StoredTensor] = {}
     for shard in sorted(set(shard_of.values())):
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise InputError(f"{index} points outside its folder, to {shard}. Do not trust this checkpoint.")
-        for name, tensor in read_header(folder / shard).items():
+        for name, tensor in header_of(folder / shard).items():
             if shard_of.get(name) != shard:
                 raise InputError(f"{shard} holds {name}, but {index} does not say so. Download both again.")
             tensors[name] = tensor
