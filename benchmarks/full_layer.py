@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", choices=CONFIGS)
     parser.add_argument("--source", type=Path, help="a checkpoint that benchmarks.generate wrote earlier")
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()  # the rest go to m3q
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         source = args.source or scratch / "source"
@@ -26,7 +26,18 @@ def main() -> None:
             subprocess.run([sys.executable, "-m", "benchmarks.generate", args.family, source], check=True)
         windows = write_random_windows(scratch / "windows.jsonl", 128, 2048)
         run = watch(
-            "quantize", source, "--bits", 3.2, "--calib", windows, "-o", scratch / "output", "--debug", gpu=True
+            "quantize",
+            source,
+            "--bits",
+            3.2,
+            "--calib",
+            windows,
+            "-o",
+            scratch / "output",
+            "--debug",
+            "--fresh",
+            *flags,
+            gpu=True,
         )
         layer = Manifest.load(scratch / "output" / MANIFEST_FILE).layers["1"]
 

@@ -13,6 +13,7 @@ import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
+from benchmarks.texts import write_windows
 from m3q.checkpoint.writer import shard_name, stream_shard, write_index, write_shard
 from m3q.configs.auto_round import MIXED, auto_round_config
 from m3q.configs.scheme import PLAIN, UNQUANTIZED, Scheme
@@ -144,9 +145,7 @@ def generate_packed(folder: Path, config: dict[str, Any], bits: Callable[[Role],
 
 
 def write_random_windows(path: Path, count: int, length: int, vocab_size: int = _COMMON["vocab_size"]) -> Path:
-    rows = torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
-    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    return path
+    return write_windows(path, torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)))
 
 
 CONFIGS = {"m2": m2_config, "m3": m3_config}

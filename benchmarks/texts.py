@@ -33,6 +33,11 @@ def calibration_windows(tokenizer: Any, data: Path) -> torch.Tensor:
     return torch.stack([wiki, gsm], dim=1).flatten(0, 1)
 
 
+def write_windows(path: Path, windows: torch.Tensor) -> Path:
+    path.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in windows.tolist()))
+    return path
+
+
 def unlike_windows(tokenizer: Any) -> dict[str, torch.Tensor]:
     """Texts of kinds that the yardstick does not calibrate on. The prose is model-written."""
     prose = (Path(__file__).parent / "german_and_italian.txt").read_text(encoding="utf-8")

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks import scoring
-from benchmarks.texts import MODEL, calibration_windows, test_windows
+from benchmarks.texts import MODEL, calibration_windows, test_windows, write_windows
 from benchmarks.watch import watch
 
 PLAIN = "plain:"  # `plain:nvfp4` in place of a checkpoint is compressed-tensors' own rounding
@@ -18,8 +18,7 @@ PLAIN = "plain:"  # `plain:nvfp4` in place of a checkpoint is compressed-tensors
 def run(command: list[object], data: Path, flags: list[str]) -> None:
     windows = calibration_windows(AutoTokenizer.from_pretrained(MODEL), data)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = Path(scratch) / "yardstick.jsonl"
-        rows.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in windows.tolist()))
+        rows = write_windows(Path(scratch) / "yardstick.jsonl", windows)
         done = watch(*command, "--effort", "standard", "--calib", rows, *flags)
     print(json.dumps({"wall_s": done.wall_s, "cpu_s": done.cpu_s, "host_gb": done.host_bytes / 1e9}))
 
@@ -40,7 +39,7 @@ def score(data: Path, checkpoints: list[str]) -> None:
 
 
 ACTIONS = {
-    "quantize": partial(run, ["quantize", MODEL, "--bits", 3.2, "--dense-bits", 16]),
+    "quantize": partial(run, ["quantize", MODEL, "--bits", 3.2, "--dense-bits", 16, "--fresh"]),
     "convert": partial(run, ["convert", MODEL, "--activations", "bf16"]),
     "score": score,
 }

@@ -1,5 +1,7 @@
 """The errors that users are meant to read."""
 
+GO_ON = "Finished work is kept: run the same command to go on."
+
 
 class InputError(Exception):
     """Refused input. The message names the thing, the cause and the way out; the exit status is 2."""
@@ -7,6 +9,10 @@ class InputError(Exception):
 
 class CheckError(Exception):
     """A result failed its own check, and was not published. The exit status is 1."""
+
+
+class RunError(Exception):
+    """Something outside the run stopped it, such as the network. Finished work is kept; the exit status is 1."""
 
 
 def with_count(names: list[str]) -> str:

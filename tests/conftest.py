@@ -95,3 +95,11 @@ def made(trained, tmp_path_factory):
         return runs.quantize(trained(family), output, "--effort", "rtn", *RECIPES[recipe], calibrated=False).folder
 
     return folder_of
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.hub import serving
+
+    with serving(tmp_path / "hf", monkeypatch) as server:
+        yield server

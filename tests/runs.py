@@ -47,8 +47,10 @@ def command(*words, status=0, folder=None):
     return Run(result.exit_code, result.stdout, result.stderr, folder)
 
 
-def quantize(source, output, *flags, status=0, calibrated=True):
-    return command(*arguments(source, output, *flags, calibrated=calibrated), status=status, folder=output)
+def quantize(source, output, *flags, status=0, calibrated=True, cache=False):
+    """It measures for itself, unless `cache` lets it take another run's measurement."""
+    words = arguments(source, output, *flags, *([] if cache else ["--fresh"]), calibrated=calibrated)
+    return command(*words, status=status, folder=output)
 
 
 def convert(source, output, target="vllm-native", *flags, status=0):

@@ -170,7 +170,7 @@ def build(folder, config, steps=40):
             optimizer.step()
             optimizer.zero_grad()
     tokenizer().save_pretrained(folder)
-    save(folder, _official(model.state_dict(), config["model_type"]))
+    save(folder, official(model.state_dict(), config["model_type"]))
     return folder
 
 
@@ -195,7 +195,7 @@ _GRANITE_RENAMES = {
 }
 
 
-def _official(state, model_type):
+def official(state, model_type):
     renames = {
         "minimax_m2": _RENAMES,
         "minimax_m3_vl": _M3_RENAMES | _RENAMES,

@@ -1,19 +1,30 @@
 """Find a checkpoint, given a folder or a hub id."""
 
+import glob
+import hashlib
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, SINGLE_SHARD, Checkpoint
+from m3q.checkpoint import hub
+from m3q.checkpoint.disk import require_disk
+from m3q.checkpoint.header import StoredTensor, parse_header, read_header
+from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, SINGLE_SHARD, Checkpoint, read_index
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
 from m3q.configs.paths import user_path
-from m3q.configs.stored import read_json
+from m3q.configs.stored import MAX_JSON_BYTES, digest
 from m3q.errors import InputError
-from m3q.formats.spec import DTYPES, TensorSpec
+from m3q.formats.spec import TensorSpec
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_FOREIGN = [f"*{end}" for end in FOREIGN_WEIGHTS]
+_USUAL_HEADER_BYTES = 1 << 17
+_CONNECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Source:
     name: str  # a hub id or an absolute path
     folder: Path
     revision: str | None = None  # the commit, for a hub id
+    adapter: Path | None = None  # a LoRA, which is merged into the weights as they are read
 
     @classmethod
     def locate(cls, text: str, pinned_revision: str | None = None, *, only_descriptions: bool = False) -> "Source":
@@ -34,8 +46,9 @@ class Source:
         if not hub_id:
             raise InputError(f"{text}: no such folder, and it is not a hub id such as MiniMaxAI/MiniMax-M3.")
         wanted = [CONFIG_FILE, MANIFEST_FILE, MEASUREMENT_FILE] if only_descriptions else None
-        revision = pinned_revision or hub_id["revision"]
-        folder = _snapshot(hub_id["repo"], revision, (*FOREIGN_WEIGHTS, ".safetensors"), wanted)
+        folder = hub.snapshot(
+            hub_id["repo"], pinned_revision or hub_id["revision"], [*_FOREIGN, "*.safetensors"], wanted
+        )
         return cls(hub_id["repo"], folder, revision=folder.name)
 
     @classmethod
@@ -46,81 +59,96 @@ class Source:
         config = try_to_load_from_cache(repo, CONFIG_FILE, revision=revision) if _HUB_ID.fullmatch(repo) else None
         return cls(repo, Path(config).parent, Path(config).parent.name) if isinstance(config, str) else None
 
-    def fingerprint(self) -> str:
-        return self.revision or Checkpoint.open(self.folder).fingerprint()
+    def with_adapter(self, folder: Path | None) -> "Source":
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            if folder and not (folder / name).is_file():
+                raise InputError(
+                    f"{folder} has no {name}. Give --lora the folder that PEFT's save_pretrained wrote; "
+                    "m3q does not load pickled weights (.bin)."
+                )
+        return replace(self, adapter=folder and folder.resolve())
 
-    def missing_bytes(self) -> int:
-        """What `download` has yet to fetch, by the index's own total."""
-        if not self.revision or not (self.folder / INDEX_FILE).exists():
-            return 0
-        match read_json(self.folder / INDEX_FILE):
-            case {"metadata": {"total_size": int(total)}}:
-                return max(total - sum(shard.stat().st_size for shard in self.folder.glob("*.safetensors")), 0)
-        return 0
+    def on_this_machine(self) -> "Source":
+        """For a source that another machine located."""
+        return Source.locate(self.name, self.revision).with_adapter(self.adapter)
+
+    def fingerprint(self) -> str:
+        own = self.revision or Checkpoint.open(self.folder).fingerprint()
+        if not self.adapter:
+            return own
+        return digest(own, *(_file_digest(self.adapter / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)))
 
     def is_complete(self) -> bool:
         """False for a hub id whose shards are not all in the cache."""
-        if not self.revision:
-            return True
-        index = self.folder / INDEX_FILE
-        shard_of = read_json(index).get("weight_map") if index.exists() else {"": SINGLE_SHARD}
-        return not isinstance(shard_of, dict) or all(
-            (self.folder / str(name)).exists() for name in {*shard_of.values()}
-        )
+        return not self._absent_shards()
+
+    def missing_bytes(self) -> int:
+        """What `download` has yet to fetch."""
+        headers = self._remote_headers(self._absent_shards()).values()
+        return sum(tensor.spec.nbytes for header in headers for tensor in header.values())
+
+    def described(self) -> Checkpoint:
+        """Of shards that are still on the hub, this fetches only the headers. Their tensors cannot be read."""
+        if not (remote := self._remote_headers(self._absent_shards())):
+            return Checkpoint.open(self.folder)
+        return Checkpoint.open(self.folder, lambda shard: remote[shard] if shard in remote else read_header(shard))
 
     def specs(self) -> dict[str, TensorSpec]:
-        """Every tensor's type and shape. From the hub this fetches only the shards' headers."""
-        if self.is_complete():
-            return Checkpoint.open(self.folder).specs
-        from huggingface_hub import get_safetensors_metadata
+        return self.described().specs
 
-        try:
-            shards = get_safetensors_metadata(self.name, revision=self.revision).files_metadata.values()
-        except Exception as error:  # the hub's, the network's and the parser's own
-            raise InputError(
-                f"The hub did not supply the headers of {self.name} ({type(error).__name__}). Check the network."
-            ) from error
-        found = {name: TensorSpec(t.dtype, tuple(t.shape)) for shard in shards for name, t in shard.tensors.items()}
-        if odd := next((name for name, spec in found.items() if spec.dtype not in DTYPES), None):
-            raise InputError(f"{odd} in {self.name} has the type {found[odd].dtype}, which m3q does not read.")
-        return found
-
-    def download(self) -> None:
+    def download(self, leaving: Collection[Path] = ()) -> None:
         """Complete the hub cache's copy, at the revision that `locate` found."""
         if self.revision:
-            _snapshot(self.name, self.revision, FOREIGN_WEIGHTS)
+            if not leaving:
+                require_disk([(self.folder, self.missing_bytes())])
+            left = [glob.escape(self.remote_file(shard).name) for shard in leaving]
+            hub.snapshot(self.name, self.revision, [*_FOREIGN, *left])
+
+    def downloaded(self) -> Checkpoint:
+        self.download()
+        return Checkpoint.open(self.folder)
+
+    def remote_file(self, path: Path) -> hub.RemoteFile:
+        return hub.RemoteFile(self.name, str(self.revision), path.relative_to(self.folder).as_posix())
+
+    def _absent_shards(self) -> list[Path]:
+        if not self.revision:
+            return []
+        names = {*read_index(self.folder).values()} if (self.folder / INDEX_FILE).exists() else {SINGLE_SHARD}
+        return [self.folder / name for name in sorted(names) if not (self.folder / name).exists()]
+
+    def _remote_headers(self, shards: list[Path]) -> dict[Path, dict[str, StoredTensor]]:
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            return dict(zip(shards, pool.map(_remote_header, map(self.remote_file, shards), shards), strict=True))
 
 
 def source_named_by(manifest: Manifest, locate: Callable[[str], Source] = Source.locate) -> Source:
     """The checkpoint that an output was made from, if it is still what it was."""
     name, revision = manifest.source.get("name"), manifest.source.get("revision")
     try:
-        original = locate(f"{name}@{revision}" if revision else str(name))
+        original = locate(f"{name}@{revision}" if revision else str(name)).with_adapter(adapter_named_by(manifest))
         if original.fingerprint() != manifest.source.get("fingerprint"):
-            raise InputError("It has changed since.")
+            raise InputError(
+                "It has changed since." if not original.adapter else "It or its adapter has changed since."
+            )
     except InputError as error:
         raise InputError(f"The original that the manifest names, {name}, cannot be used. {error}") from error
     return original
 
 
-def _snapshot(repo: str, revision: str | None, skipped: tuple[str, ...], wanted: list[str] | None = None) -> Path:
-    from huggingface_hub import constants, errors, snapshot_download
+def adapter_named_by(manifest: Manifest) -> Path | None:
+    return Path(str(name)) if (name := manifest.source.get("adapter")) else None
 
-    try:
-        patterns = [f"*{end}" for end in skipped]
-        # Some releases list a commit's files over the network even when offline.
-        offline = constants.HF_HUB_OFFLINE
-        return Path(
-            snapshot_download(
-                repo, revision=revision, allow_patterns=wanted, ignore_patterns=patterns, local_files_only=offline
-            )
-        )
-    except errors.GatedRepoError as error:
-        raise InputError(f"{repo} is gated. Accept its terms on the hub, then set HF_TOKEN.") from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{repo} has no revision {revision}. Check what follows the @.") from error
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-        raise InputError(
-            f"{repo} is not a folder here, and the hub did not supply it ({type(error).__name__}). "
-            "Check the name and the network; a private model needs HF_TOKEN."
-        ) from error
+
+@cache
+def _remote_header(file: hub.RemoteFile, shard: Path) -> dict[str, StoredTensor]:
+    start, size = file.head(_USUAL_HEADER_BYTES)
+    end = 8 + int.from_bytes(start[:8], "little")
+    if end > min(size, MAX_JSON_BYTES):
+        raise InputError(f"{file.name} of {file.repo} is cut short, or is not a safetensors file.")
+    return parse_header((start if end <= len(start) else file.head(end)[0])[8:end], shard, size)
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -12,6 +12,7 @@ from m3q.cli.plan import plan
 from m3q.cli.quantize import quantize
 from m3q.cli.serve import serve
 from m3q.cli.verify import verify
+from m3q.configs.torchrun import torchrun_place
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (plan, quantize, convert, evaluate, serve, verify, inspect):
@@ -26,11 +27,14 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Fit MiniMax mixture-of-experts checkpoints to the GPUs you own."""
+    if torchrun_place() and context.invoked_subcommand != "quantize":
+        context.fail(f"Only quantize runs on several ranks. Run `m3q {context.invoked_subcommand}` without torchrun.")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import errno
 import gc
 import json
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 import typer
 
 from m3q.cli.terminal import Terminal, printable
-from m3q.errors import CheckError, InputError
+from m3q.configs.torchrun import is_follower, torchrun_place
+from m3q.errors import GO_ON, CheckError, InputError, RunError
 
-FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+FAILED, REFUSED, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 _MANY_OBJECTS = 2_000_000
-_GO_ON = "Finished work is kept: run the same command to go on."
 
 
 class Outcome(NamedTuple):
@@ -25,10 +26,18 @@ class Outcome(NamedTuple):
     status: int = 0
 
 
-def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool, runs_layers: bool = False) -> None:
+class _Terminated(KeyboardInterrupt):
+    """As a rented machine is told before it is taken away."""
+
+
+def conclude(
+    work: Callable[[Terminal], Outcome | None], *, as_json: bool, debug: bool, runs_layers: bool = False
+) -> None:
+    """`work` returns None on a rank that has nothing to say."""
     terminal, thresholds = Terminal(), gc.get_threshold()
     if not runs_layers:  # a layer's tensors can hang in cycles, but for headers the collector only costs time
         gc.set_threshold(_MANY_OBJECTS)
+    handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         with redirect_stdout(sys.stderr):  # libraries print, and stdout is for the result
             outcome = work(terminal)
@@ -37,13 +46,19 @@ def conclude(work: Callable[[Terminal], Outcome], *, as_json: bool, debug: bool,
             terminal.say(traceback.format_exc())
         status, message = _explain(error)
         terminal.say(f"error: {message}")
-        if as_json:
+        if as_json and not is_follower():
             print(json.dumps({"error": message}))
         raise typer.Exit(status) from error
     finally:
         gc.set_threshold(*thresholds)
-    print(json.dumps(outcome.data) if as_json else printable(outcome.text))
-    raise typer.Exit(outcome.status)
+        signal.signal(signal.SIGTERM, handler)
+    if outcome:
+        print(json.dumps(outcome.data) if as_json else printable(outcome.text))
+        raise typer.Exit(outcome.status)
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
@@ -51,15 +66,20 @@ def _explain(error: BaseException) -> tuple[int, str]:
         return REFUSED, str(error)
     if isinstance(error, CheckError):
         return FAILED, str(error)
+    if isinstance(error, RunError):
+        return FAILED, f"{error} {GO_ON}"
+    if isinstance(error, _Terminated):
+        why = ": torchrun ends every rank when one dies" if torchrun_place() else ""
+        return TERMINATED, f"Ended by SIGTERM{why}. {GO_ON}"
     if isinstance(error, PermissionError):
         return REFUSED, f"{error.filename}: {error.strerror}. Give yourself access, then run the same command."
     if isinstance(error, KeyboardInterrupt):
-        return INTERRUPTED, f"Interrupted. {_GO_ON}"
+        return INTERRUPTED, f"Interrupted. {GO_ON}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return FAILED, f"The disk is full ({error.strerror}). Free some space. {_GO_ON}"
+        return FAILED, f"The disk is full ({error.strerror}). Free some space. {GO_ON}"
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return (
             FAILED,
-            f"Out of memory. Stop other jobs, or start over with a lower --samples or --seq-len. {_GO_ON}",
+            f"Out of memory. Stop other jobs, or start over with a lower --samples or --seq-len. {GO_ON}",
         )
-    return FAILED, f"{type(error).__name__}: {error}\n{_GO_ON} Add --debug to see the traceback."
+    return FAILED, f"{type(error).__name__}: {error}\n{GO_ON} Add --debug to see the traceback."

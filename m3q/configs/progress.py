@@ -9,3 +9,11 @@ class Progress(Protocol):
 
     def track(self, title: str, steps: Sequence[int], total: int) -> Iterator[int]:
         """Yield the steps. `total` also counts those that an earlier run finished."""
+
+
+class Quiet:
+    def say(self, text: str) -> None:
+        pass
+
+    def track(self, title: str, steps: Sequence[int], total: int) -> Iterator[int]:
+        return iter(steps)

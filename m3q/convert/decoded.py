@@ -22,7 +22,7 @@ def layer_shards(
     naming: Naming, roles: Iterable[Role], parts_of: Callable[[Role], dict[str, Entry]]
 ) -> dict[int | None, Shard]:
     entries: dict[int | None, dict[str, Entry]] = defaultdict(dict)
-    entries[None] = {name: Entry.copy_of(tensor) for name, tensor in naming.passengers.items()}
+    entries[None] = {official: naming.model.passenger_entry(name) for official, name in naming.passengers.items()}
     for role in roles:
         entries[role.layer] |= {
             naming.family.tensor_name(role, suffix): part for suffix, part in parts_of(role).items()

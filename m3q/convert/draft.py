@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from m3q.checkpoint.header import StoredTensor
 from m3q.checkpoint.shards import Shard
 from m3q.configs.auto_round import with_quantization
 from m3q.formats.spec import TensorSpec
@@ -39,9 +38,9 @@ class Naming:
         return list(dict.fromkeys([*self.model.architecture.shapes(), *head]))
 
     @property
-    def passengers(self) -> dict[str, StoredTensor]:
-        tensors, roles = self.model.checkpoint.tensors, self.model.inventory.passengers
-        return {role.part: tensors[name] for name, role in roles.items() if name not in self._dropped}
+    def passengers(self) -> dict[str, str]:
+        """Official name to the checkpoint's."""
+        return {role.part: name for name, role in self.model.inventory.passengers.items() if name not in self._dropped}
 
     @cached_property
     def _dropped(self) -> list[str]:

@@ -29,12 +29,14 @@ from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE, GATE_UP, UP, Kind, Role
 from m3q.models.stream import StreamedModel
 from m3q.models.survey import Survey
+from m3q.tuning.device import limit_memory
 from m3q.tuning.grids import Rounded
 from m3q.tuning.job import TuningJob
 from m3q.tuning.measure import measure
-from m3q.tuning.passes import Report, Tensors, run_engine, run_layers
+from m3q.tuning.passes import Report, Tensors, TuningPass
 from m3q.tuning.resources import require_room
 from m3q.tuning.task import LayerTask
+from m3q.tuning.team_store import TeamStore
 
 # vLLM fuses the indexer's projections with q, k and v, so they need the same format.
 _MXFP8_KINDS = DENSE_KINDS | {Kind.INDEXER}
@@ -51,7 +53,7 @@ class Fp4Job:
     def prepare(
         cls, source: Source, survey: Survey, conversion: Conversion, work: WorkFolder, progress: Progress
     ) -> "Fp4Job":
-        keeps_codes = all(stored.scheme == conversion.scheme for stored in survey.experts)
+        keeps_codes = not source.adapter and all(stored.scheme == conversion.scheme for stored in survey.experts)
         if keeps_codes:
             progress.say(f"The experts are {conversion.scheme} already, so their codes are kept as they are.")
         recipe = replace(conversion, effort=Effort.RTN) if keeps_codes else conversion
@@ -113,9 +115,11 @@ class Fp4Output:
         tuning.remember_windows(work)
         if not self.shards[None].is_in(work.staged):
             self.shards[None].write(work.staged, {})
+        limit_memory(tuning.device, tuning.recipe.max_memory)
         if len(windows := tuning.measured_windows(for_widths=False)):
-            measure(stream, windows, None, tuning.recipe.seed, work, progress)
-        return run_layers(tuning, stream, self.shards, partial(self._convert_layer, work), work, progress)
+            measure(stream, windows, None, tuning.recipe.seed, TeamStore(work), progress)
+        tuning_pass = TuningPass(tuning, stream, TeamStore(work), progress)
+        return tuning_pass.run(self.shards, partial(self._convert_layer, tuning_pass))
 
     def _parts(self, role: Role) -> dict[str, Entry]:
         model, shape = self.naming.model, self.naming.model.shape(role)
@@ -147,7 +151,7 @@ class Fp4Output:
             parts[storage.input_scale] = Entry(storage.scalar)
         return parts
 
-    def _convert_layer(self, work: WorkFolder, layer: Layer, hidden: Tensors) -> tuple[Tensors, Report]:
+    def _convert_layer(self, tuning_pass: TuningPass, layer: Layer, hidden: Tensors) -> tuple[Tensors, Report]:
         job, storage, made = self.job, self.job.storage, {}
 
         def add(role: Role, parts: Tensors) -> None:
@@ -171,7 +175,7 @@ class Fp4Output:
         task = LayerTask(
             layer, lambda role: job.scheme if role.kind is Kind.EXPERT else PLAIN, emit, job.conversion.seed, watcher
         )
-        report = run_engine(job.tuning, task, hidden, work)
+        report = tuning_pass.run_engine(task, hidden)
         if job.keeps_codes:  # the engine's rounding served only to carry the activations
             report.pop("weight_error", None)
         return made, report | routing

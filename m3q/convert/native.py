@@ -63,8 +63,8 @@ def _shards(naming: Naming, schemes: dict[Role, Scheme], transposed: bool) -> li
     """One for each of the source's, so that a shard in which nothing changes can be linked."""
     model, family = naming.model, naming.family
     entries: dict[Path, dict[str, Entry]] = defaultdict(dict)
-    for name, tensor in naming.passengers.items():
-        entries[tensor.shard][name] = Entry.copy_of(tensor)
+    for official, name in naming.passengers.items():
+        entries[model.checkpoint.tensors[name].shard][official] = model.passenger_entry(name)
     for holder, stored in model.inventory.weights.items():
         stays_stacked = is_stack(holder) and family.stacks_experts
         for role in [holder] if stays_stacked else members_of(holder, model.architecture.experts):

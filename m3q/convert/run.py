@@ -63,13 +63,11 @@ def convert(
             return work.output, finished
         if job:
             job.require_feasible(work, settings)
-        require_disk([(source.folder, source.missing_bytes())])
         notes += _inherited_faults(source, survey)
         for note in notes:
             progress.say(f"warning: {note}")
 
-        source.download()
-        naming = Naming(Model.open(source.folder), conversion.text_only, conversion.target is Target.BF16)
+        naming = Naming(Model.load(source), conversion.text_only, conversion.target is Target.BF16)
         fp4 = Fp4Output(job, naming) if job else None
         draft = (
             fp4.draft() if fp4 else draft_decoded(naming) if conversion.target is Target.BF16 else draft_native(naming)

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import torch
 
-from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.reader import Checkpoint
-from m3q.checkpoint.source import Source
+from m3q.checkpoint.source import Source, adapter_named_by
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.convert.checks.findings import Findings
@@ -26,13 +25,10 @@ def verify(name: str, source_name: str | None = None, *, headers_only: bool = Fa
     checkpoint, findings = Source.locate(name), Findings()
     source = Source.locate(source_name) if source_name else None
     if source:
-        _require_not_a_sibling(checkpoint, source)
+        source = _as_it_was_read(checkpoint, source)
     if not headers_only:
-        wanted = [place for place in (checkpoint, source) if place]
-        require_disk([(place.folder, place.missing_bytes()) for place in wanted])
-        for place in wanted:
-            place.download()
-    original = source and Model.open(source.folder)
+        checkpoint.download()
+    original = source and Model.load(source)
 
     with findings.catching():
         survey = check_weights(checkpoint, findings, headers_only)
@@ -53,12 +49,12 @@ def check_weights(checkpoint: Source, findings: Findings, headers_only: bool = F
     return survey
 
 
-def _require_not_a_sibling(checkpoint: Source, source: Source) -> None:
-    """An FP4 conversion of a quantized checkpoint is made from that one's original, and would differ from it."""
+def _as_it_was_read(checkpoint: Source, source: Source) -> Source:
+    """With the adapter, if one was merged. A quantized source is refused if the conversion read its original."""
     try:
         ours, theirs = Manifest.of(checkpoint.folder), Manifest.of(source.folder)
     except InputError:
-        return  # the checks report it
+        return source  # the checks report it
     read = (ours.conversion or {}).get("from", {}) if ours else {}
     if (
         theirs
@@ -70,6 +66,8 @@ def _require_not_a_sibling(checkpoint: Source, source: Source) -> None:
         raise InputError(
             f"{checkpoint.name} was made from the original of {source.name}. Give --source {read.get('name')}."
         )
+    has_it_merged = ours and theirs and theirs.source.get("fingerprint") == ours.source.get("fingerprint")
+    return source.with_adapter(adapter_named_by(ours)) if ours and not has_it_merged else source
 
 
 def _check_files(folder: Path, manifest: Manifest, findings: Findings) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.source import Source, source_named_by
 from m3q.configs.evaluation import NO_REFERENCE
 from m3q.configs.manifest import Manifest
@@ -35,10 +34,7 @@ class Subject:
 
     @cached_property
     def model(self) -> Model:
-        """This is what downloads the weights."""
-        require_disk([(self.source.folder, self.source.missing_bytes())])
-        self.source.download()
-        return Model.open(self.source.folder)
+        return Model.load(self.source)
 
     @cached_property
     def tokenizer(self) -> Any:

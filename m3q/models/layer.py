@@ -18,6 +18,7 @@ from m3q.errors import InputError
 from m3q.models.inventory import split_name
 from m3q.models.model import Model, is_finite
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, Kind, Role
+from m3q.ranks.team import ALONE, Team
 
 _READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
 _BATCH_TOKENS = 4096
@@ -102,10 +103,11 @@ class Layer:
         arguments: Callable[[int, int], dict[str, Any]],
         device: torch.device,
         dtype: torch.dtype,
+        team: Team = ALONE,
     ) -> None:
         """`module` has no weights yet. `arguments(first, count)` gives the masks and positions of those windows."""
         self.model, self.index, self.module = model, index, module
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.team = device, dtype, team
         self.architecture = model.architecture
         self.has_experts = index in model.architecture.moe_layers
         self._arguments = arguments
@@ -137,7 +139,9 @@ class Layer:
         return hidden
 
     def batches(self, hidden: torch.Tensor) -> Sequence[torch.Tensor]:
-        return hidden.split(max(_BATCH_TOKENS // hidden.shape[1], 1))
+        """Of this rank's windows."""
+        own = self.team.own(hidden)
+        return own.split(max(_BATCH_TOKENS // hidden.shape[1], 1)) if len(own) else ()
 
     def run_batch(self, batch: torch.Tensor, first: int = 0) -> tuple[torch.Tensor, Dispatch | None]:
         """The layer's output less the routed experts' share, and their work. Differentiable."""
@@ -149,7 +153,7 @@ class Layer:
         return output, Dispatch(inputs, choices, weights * gain, experts)
 
     def run_without_experts(self, hidden: torch.Tensor) -> Dispatch | None:
-        """`run_batch` over all windows, with the output written over `hidden`."""
+        """`run_batch` over all windows, with the output written over `hidden`. Each rank runs its share of them."""
         inputs = torch.empty_like(hidden) if self.has_experts else hidden
         routing, first = [], 0
         for batch, batch_inputs in zip(self.batches(hidden), self.batches(inputs), strict=True):
@@ -159,14 +163,25 @@ class Layer:
             if dispatch:
                 batch_inputs.copy_(dispatch.inputs.view_as(batch))
                 routing.append((dispatch.choices, dispatch.weights))
-        if not routing:
+        self.team.fill(hidden)
+        if not self.has_experts:
             return None
-        choices, weights = (torch.cat(pieces) for pieces in zip(*routing, strict=True))
-        return Dispatch(inputs.flatten(0, 1), choices, weights, self.architecture.experts)
+        if self.team.size > 1:
+            shares = self.team.gathered([[piece.cpu() for piece in pair] for pair in routing])
+            routing = [(choices, weights) for share in shares for choices, weights in share]
+        choices, weights = (torch.cat(pieces).to(self.device) for pieces in zip(*routing, strict=True))
+        return Dispatch(self.team.fill(inputs).flatten(0, 1), choices, weights, self.architecture.experts)
+
+    def own_experts(self, dispatch: Dispatch | None) -> list[int]:
+        """Those that this rank is to read and run."""
+        unknown = [0] * (self.architecture.experts if self.has_experts else 0)
+        return self.team.deal(dispatch.token_counts() if dispatch else unknown)
 
     def add_experts(self, hidden: torch.Tensor, dispatch: Dispatch) -> None:
-        for number, expert in self.experts(dispatch.chosen_experts()):
-            self.add_expert(hidden, dispatch, number, expert)
+        counts = dispatch.token_counts()
+        with self.team.adding_to(hidden):
+            for number, expert in self.experts([number for number in self.own_experts(dispatch) if counts[number]]):
+                self.add_expert(hidden, dispatch, number, expert)
 
     def add_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, expert: Expert) -> None:
         self.add_products(hidden, dispatch, number, *(partial(nn.functional.linear, weight=w) for w in expert))

@@ -1,5 +1,7 @@
 """A checkpoint seen as a model: decoded weights by role, in any layout and storage format."""
 
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +15,7 @@ from m3q.checkpoint.source import Source
 from m3q.configs.scheme import PLAIN
 from m3q.errors import InputError
 from m3q.formats.spec import DTYPES, Shape, TensorSpec
+from m3q.models.adapter import Adapter
 from m3q.models.architecture import Architecture
 from m3q.models.family import Family
 from m3q.models.inventory import (
@@ -34,23 +37,37 @@ class Model:
     family: Family
     architecture: Architecture
     inventory: Inventory
+    adapter: Adapter | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "Model":
-        family = family_of(read_config(folder))
-        checkpoint = Checkpoint.open(folder)
+        return cls.load(Source(str(folder), folder))
+
+    @classmethod
+    def load(cls, source: Source) -> "Model":
+        """This is what downloads the weights."""
+        family_of(read_config(source.folder))  # an unknown model is refused before its download
+        return cls.of(source.downloaded(), source.adapter)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, lora: Path | None = None) -> "Model":
+        family = family_of(checkpoint.config)
         inventory = take_inventory(family, checkpoint.config, checkpoint.specs).require_sound()
         for spare, kept in inventory.duplicates.items():
             if not are_equal(checkpoint.tensors[spare], checkpoint.tensors[kept]):
                 raise InputError(f"{kept} and {spare} are the same weight, but differ. Remove the wrong one.")
-        return cls(checkpoint, family, family.architecture(checkpoint.config), inventory)
+        architecture = family.architecture(checkpoint.config)
+        adapter = Adapter.open(lora, family, architecture, inventory, checkpoint.specs) if lora else None
+        return cls(checkpoint, family, architecture, inventory, adapter)
 
     def weight(self, role: Role, device: torch.device = CPU) -> torch.Tensor:
         """Decoded, and refused unless finite. Gate and up are joined or parted on request; stacks are read in part."""
         if holder := self.inventory.holder(role):
             index = role.expert if holder.expert is None else None
             matrix = self._decode(self.inventory.weights[holder], device, index)
-            return matrix if holder.part == role.part else matrix.chunk(2)[(GATE, UP).index(role.part)]
+            return self._adapted(
+                role, matrix if holder.part == role.part else matrix.chunk(2)[(GATE, UP).index(role.part)]
+            )
         if is_stack(role):
             return torch.stack([self.weight(role._replace(expert=n), device) for n in range(self.architecture.experts)])
         if role.part == GATE_UP:
@@ -86,6 +103,7 @@ class Model:
         return {
             "name": source.name,
             "revision": source.revision,
+            **({"adapter": str(source.adapter)} if source.adapter else {}),
             "fingerprint": fingerprint,
             "family": self.family.title,
             "total_bytes": self.checkpoint.total_bytes,
@@ -97,9 +115,42 @@ class Model:
         return stored.module if stored else self.family.name_of(role)
 
     def passenger(self, name: str) -> torch.Tensor:
-        """A vision or draft tensor, as it is stored."""
-        tensor = self.checkpoint.read(name)
+        """A vision or draft tensor, in the type that it is stored in."""
+        tensor = self._adapted(self.inventory.passengers[name], self.checkpoint.read(name))
         return require_finite(tensor, name) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
+
+    def passenger_entry(self, name: str) -> Entry:
+        """For an output. It is a plain copy unless the adapter changes it."""
+        tensor, is_changed = (
+            self.checkpoint.tensors[name],
+            self.adapter and self.adapter.changes(self.inventory.passengers[name]),
+        )
+        return Entry(tensor.spec, lambda: self.passenger(name)) if is_changed else Entry.copy_of(tensor)
+
+    def expect(self, layers: Sequence[int | None], experts: Collection[int]) -> None:
+        """These layers are the next to be read, and of their experts only these. None is all outside the layers."""
+        wanted = {None, *experts}
+        by_layer = self._tensors_by_layer
+        self.checkpoint.expect(
+            [name for layer in layers for name, expert in by_layer.get(layer, ()) if expert in wanted]
+        )
+
+    @cached_property
+    def _tensors_by_layer(self) -> dict[int | None, list[tuple[str, int | None]]]:
+        """Each with its expert, in the order of the shards."""
+        roles = {name: role for role, stored in self.inventory.weights.items() for name in stored.tensors.values()}
+        roles |= self.inventory.passengers
+        tensors, found = self.checkpoint.tensors, defaultdict(list)
+        for name in sorted(roles, key=lambda name: (str(tensors[name].shard), tensors[name].offset)):
+            found[roles[name].layer].append((name, roles[name].expert))
+        return dict(found)
+
+    def _adapted(self, role: Role, weight: torch.Tensor) -> torch.Tensor:
+        if not self.adapter or not self.adapter.changes(role):
+            return weight
+        if not is_finite(merged := self.adapter.merged(role, weight)):
+            raise InputError(f"The adapter gives NaN or infinite values in {role.kind} {role.part}. Save it again.")
+        return merged
 
     def _decode(self, stored: StoredWeight, device: torch.device, index: int | None = None) -> torch.Tensor:
         decoded = stored.storage.decode(self.parts(stored, device, index))

@@ -8,6 +8,7 @@ from m3q.models.layer import Layer
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
 from m3q.models.skeleton import Head, Skeleton
+from m3q.ranks.team import ALONE, Team
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -18,8 +19,10 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 class StreamedModel:
     """For unpadded windows of one length. It is differentiable, which `RaggedModel` is not."""
 
-    def __init__(self, model: Model, length: int, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        self.model, self.length, self.device = model, length, device
+    def __init__(
+        self, model: Model, length: int, device: torch.device, dtype: torch.dtype | None = None, team: Team = ALONE
+    ) -> None:
+        self.model, self.length, self.device, self.team = model, length, device, team
         self.dtype = dtype or compute_dtype(device)
         self._skeleton = Skeleton(model, length, "sdpa", device)
         self._arguments: dict[int, list[dict[str, Any]]] = {}
@@ -32,11 +35,16 @@ class StreamedModel:
             window.copy_(self._skeleton.prepare(window)[0])
         return hidden
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int, then: int | None = None) -> Layer:
+        """`then` is the layer that will be asked for next, if not the one after."""
+
         def arguments(first: int, count: int) -> dict[str, Any]:
             return self._layer_arguments(count)[index]
 
-        return Layer(self.model, index, self._skeleton.empty_layer(index), arguments, self.device, self.dtype)
+        experts = self.team.deal([0] * self.model.architecture.experts)
+        self.model.expect([index, index + 1 if then is None else then], experts)
+        module = self._skeleton.empty_layer(index)
+        return Layer(self.model, index, module, arguments, self.device, self.dtype, self.team)
 
     def head(self) -> Head:
         return self._skeleton.head(self.device, self.dtype)

@@ -1,10 +1,11 @@
 """A `quantize` recipe made definite: the tuning job, and where the widths come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from m3q import __version__
 from m3q.checkpoint.reader import read_config
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder
@@ -12,13 +13,17 @@ from m3q.configs.progress import Progress
 from m3q.configs.recipe import Recipe
 from m3q.configs.stored import digest
 from m3q.errors import InputError
+from m3q.quantize.passes import Order
 from m3q.sizing.advice import shortfall
 from m3q.sizing.problem import Problem
+from m3q.tuning.device import require_visible
 from m3q.tuning.job import TuningJob
+from m3q.tuning.measure_cache import MeasureCache
 
 
 @dataclass(frozen=True)
 class Job:
+    recipe: Recipe
     tuning: TuningJob
     problem: Problem
     settings: dict[str, Any]  # everything that decides the output's bytes; work is resumed only if these match
@@ -27,12 +32,32 @@ class Job:
     def measured_windows(self) -> torch.Tensor:
         return self.tuning.measured_windows(for_widths=not self.problem.is_settled)
 
+    @property
+    def measured_from(self) -> dict[str, Any]:
+        """What the costs hold for."""
+        made_from = {key: self.settings[key] for key in ("source", "calibration", "group_size", "seed")}
+        return made_from | {"tokens": self.measured_windows.numel()}
+
+    @property
+    def measure_cache(self) -> MeasureCache | None:
+        if not len(self.measured_windows) or not self.recipe.reuses_measurement:
+            return None
+        return MeasureCache(self.tuning.architecture, __version__, self.measured_from, self.settings["device"])
+
+    @property
+    def order(self) -> Order:
+        fingerprint, group_size = self.settings["source"], self.problem.group_size
+        return Order(self.tuning, fingerprint, self.measured_windows, group_size, self.recipe.max_disk)
+
 
 def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress) -> Job:
     problem = Problem.of(read_config(source.folder), recipe)
     if not problem.fits(problem.at(problem.bits)):
         raise InputError(shortfall(problem))
-    tuning, file = TuningJob.prepare(source, recipe, work, progress, engine=recipe.engine), problem.file
+    for name in recipe.devices:
+        require_visible(name)
+    own = replace(recipe, device=recipe.own_device, devices=())
+    tuning, file = TuningJob.prepare(source, own, work, progress, engine=recipe.engine), problem.file
     pins = sorted(file.pinned.items()), sorted(file.dense_pins.items())
     settings = {
         "source": source.fingerprint(),
@@ -43,4 +68,4 @@ def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress
         "plan": digest(pins) if any(pins) else None,
         **tuning.settings,
     }
-    return Job(tuning, problem, settings)
+    return Job(recipe, tuning, problem, settings)

@@ -93,7 +93,7 @@ def tune_layer(task: LayerTask, hidden: torch.Tensor, reference: torch.Tensor, s
     for number, source in layer.experts():
         rounded = Expert(*(part[number].get_parameter("weight") for part in (block.gate_up, block.down)))
         layer.add_expert(hidden, dispatch, number, rounded)
-        report.weight_error.append(weight_error(source, rounded))
+        report.errors[number] = {"weight_error": weight_error(source, rounded)}
     return report
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from m3q.configs.measurement import LayerCosts
+from m3q.configs.scheme import WIDTHS
 from m3q.models.layer import Dispatch, Layer
 from m3q.models.skeleton import Head
 from m3q.tuning.costs import costs_by_width, group_sensitivity
@@ -44,6 +45,7 @@ def step_back(layer: Layer, hidden: torch.Tensor, gradient: torch.Tensor, group_
         outputs = [output, routed.inputs, routed.weights] if routed else [output]
         given_flat = [piece.view_as(value) for piece, value in zip(given, outputs, strict=True)]
         given[0].copy_(torch.autograd.grad(outputs, leaf, given_flat)[0])
+    layer.team.fill(gradient)
     return costs
 
 
@@ -52,8 +54,8 @@ def _through_experts(
 ) -> tuple[LayerCosts | None, torch.Tensor, torch.Tensor]:
     """The costs, and gradients for the inputs and routing weights. By hand: autograd would keep every expert."""
     by_inputs, by_weights = torch.zeros_like(dispatch.inputs), torch.zeros_like(dispatch.weights)
-    costs = []
-    for number, expert in layer.experts():
+    costs = torch.zeros(2, dispatch.experts, len(WIDTHS), device=layer.device)
+    for number, expert in layer.experts(layer.own_experts(dispatch)):
         sensitivities = [w.new_zeros(len(w), w.shape[1] // group_size).float() for w in expert] if group_size else []
         for tokens, slots, weights in dispatch.assignments[number].pieces():
             inputs, by_output, weights = dispatch.inputs[tokens], gradient[tokens], weights.to(layer.dtype)
@@ -66,9 +68,9 @@ def _through_experts(
                 sensitivities[0] += group_sensitivity(inputs, by_gate_up, group_size)
                 sensitivities[1] += group_sensitivity(middle * weights, by_output, group_size)
         if group_size:
-            costs.append(torch.stack([costs_by_width(*pair) for pair in zip(expert, sensitivities, strict=True)]))
+            costs[:, number] = torch.stack([costs_by_width(*pair) for pair in zip(expert, sensitivities, strict=True)])
 
-    if not costs:
-        return None, by_inputs, by_weights
-    gate_up, down = (torch.stack(costs, dim=1) / len(gradient)).tolist()
-    return LayerCosts(dispatch.token_counts(), gate_up, down), by_inputs, by_weights
+    for total in (costs, by_inputs, by_weights):
+        layer.team.add_up(total)
+    gate_up, down = (costs / len(gradient)).tolist()
+    return LayerCosts(dispatch.token_counts(), gate_up, down) if group_size else None, by_inputs, by_weights

@@ -42,15 +42,17 @@ def round_dense(
 
 def _input_moments(layer: Layer, hidden: torch.Tensor, roles: Sequence[Role]) -> dict[Role, torch.Tensor]:
     role_of = {layer.dense_linears[role]: role for role in roles}
-    moments: dict[Role, torch.Tensor] = {}
+    moments = {
+        role: torch.zeros(2 * linear.get_parameter("weight").shape[1:], device=layer.device)
+        for linear, role in role_of.items()
+    }
 
     def record(linear: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
-        role = role_of[linear]
-        moments[role] = gram(given[0].flatten(0, -2)).add_(moments.get(role, 0))
+        moments[role_of[linear]] += gram(given[0].flatten(0, -2))
 
     hooks = [linear.register_forward_pre_hook(record) for linear in role_of]
     for batch in layer.batches(hidden) if roles else ():
         layer.run_batch(batch)
     for hook in hooks:
         hook.remove()
-    return moments
+    return {role: layer.team.add_up(moment) for role, moment in moments.items()}

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from m3q.configs.progress import Progress
+from m3q.configs.torchrun import torchrun_place
 from m3q.errors import InputError
 from m3q.tuning.backend import triton_failure
 
@@ -28,24 +29,30 @@ def named_device(name: str) -> torch.device:
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         # Every expert has another number of tokens, and fixed segments lose a quarter of the memory to that.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-
-    kind, _, number = name.partition(":")
-    if kind != "cuda" or not (number or "0").isdecimal():
-        raise InputError(f"--device is {name!r}. Use auto, cpu, cuda or cuda:N.")
-    if int(number or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"--device is {name}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
-            "Check the driver and that torch is a CUDA build, or use --device cpu."
-        )
-    device = torch.device("cuda", int(number or 0))
+    device = require_visible(name)
+    if device.type == "cpu":
+        return device
     if torch.cuda.get_device_capability(device) < _FIRST_WITH_BF16:
         raise InputError(f"{torch.cuda.get_device_name(device)} has no BF16. Use a newer GPU, or --device cpu.")
     torch.cuda.set_device(device)  # Triton launches on the current one
     return device
+
+
+def require_visible(name: str) -> torch.device:
+    """It takes none of the device's memory."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if name == "auto":
+        kind, number = "cuda", str(place.local_rank if (place := torchrun_place()) else 0)
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise InputError(f"--device is {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"--device is cuda:{number or 0}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
+            "Check the driver and that torch is a CUDA build, or use --device cpu."
+        )
+    return torch.device("cuda", int(number or 0))
 
 
 def usable_memory(device: torch.device, cap: int | None) -> int:

@@ -5,8 +5,11 @@ projection that cancels it, before that matrix is rounded. Most of the error is 
 this many weights would gladly learn, so the ridge is stiff and held-out tokens set the length of the step.
 """
 
+from collections.abc import Sequence
+
 import torch
 
+from m3q.ranks.team import ALONE, Team
 from m3q.tuning.curvature import gram, mean_diagonal, product
 from m3q.tuning.samples import Sample
 
@@ -15,15 +18,20 @@ _CLIP_QUANTILE = 0.9
 
 
 class Drift:
-    def __init__(self, missing: torch.Tensor, metric: torch.Tensor) -> None:
+    def __init__(self, missing: torch.Tensor, metric: torch.Tensor, team: Team = ALONE, experts: int = 0) -> None:
         """`missing` is the source's residual stream less the quantized one, `[tokens, hidden]`. It is used up."""
         # A few tokens, whose routing has flipped or whose activations are huge, would otherwise decide the fit.
         lengths = torch.linalg.vector_norm(missing, dim=1, keepdim=True, dtype=torch.float32)
         self._missing = missing.mul_((lengths.quantile(_CLIP_QUANTILE) / lengths).nan_to_num_(1.0).clamp_(max=1))
-        self._metric = metric
+        self._metric, self._team = metric, team
+        # Ranks absorb one expert each, then tell each other what they cancelled. The last round has no one to tell.
+        self._rounds_left = (experts - 1) // team.size
+        self._absorbed: dict[int, torch.Tensor] = {}  # for a group that runs out of memory and starts again
 
     def absorb(self, down: torch.Tensor, middle: torch.Tensor, sample: Sample) -> torch.Tensor:
         """The changed down projection. What it cancels is no longer missing for the experts that follow."""
+        if sample.seed in self._absorbed:
+            return self._absorbed[sample.seed]
         features, missing = (middle * sample.routing).to(middle.dtype), self._missing[sample.tokens]
         moment = gram(features[sample.fit])
         unit = mean_diagonal(moment)
@@ -35,5 +43,12 @@ class Drift:
         offered = supplied[sample.held_out].float()
         weighted = offered @ self._metric
         step = ((weighted * missing[sample.held_out]).sum() / (weighted * offered).sum()).nan_to_num_(0).clamp_(0, 1)
-        self._missing.index_add_(0, sample.tokens, supplied.mul_(-step))
-        return (down + step * change.T).to(down.dtype)
+        self._absorbed[sample.seed] = (down + step * change.T).to(down.dtype)
+        team, self._rounds_left = self._team if self._rounds_left > 0 else ALONE, self._rounds_left - 1
+        for tokens, cancelled in zip(team.exchanged(sample.tokens), team.exchanged(supplied.mul_(-step)), strict=True):
+            self._missing.index_add_(0, tokens, cancelled)
+        return self._absorbed[sample.seed]
+
+    def forget(self, finished: Sequence[Sample]) -> None:
+        for sample in finished:
+            del self._absorbed[sample.seed]

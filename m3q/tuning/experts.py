@@ -66,7 +66,10 @@ class ExpertTuner:
                     for job, middle in zip(jobs, middles, strict=True)
                 ]
             down = self._round_down(jobs, gate_up, middles)
-            return self._descend(jobs, gate_up, down, middles)
+            tuned = self._descend(jobs, gate_up, down, middles)
+        if drift:
+            drift.forget([job.sample for job in jobs])
+        return tuned
 
     def _round_gate_up(self, jobs: Sequence[ExpertJob]) -> tuple[Rounding, list[torch.Tensor]]:
         """Also returns the source's activations, which later steps aim at."""

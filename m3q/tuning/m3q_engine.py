@@ -1,7 +1,6 @@
 """m3q's own tuner, for one layer."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -10,8 +9,8 @@ from m3q.configs.effort import Tuning
 from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.tuning.dense import round_dense
 from m3q.tuning.drift import Drift
-from m3q.tuning.experts import ExpertJob, ExpertTuner
-from m3q.tuning.needs import experts_at_once
+from m3q.tuning.experts import ExpertJob, ExpertTuner, TunedExpert
+from m3q.tuning.groups import Groups
 from m3q.tuning.samples import Sample
 from m3q.tuning.task import LayerReport, LayerTask, weight_error
 
@@ -23,6 +22,7 @@ def tune_layer(
     metric: torch.Tensor | None,
     tuning: Tuning,
     kernels: ModuleType,
+    groups: Groups,
 ) -> LayerReport:
     """`hidden` comes from the quantized layers and `reference`, on the host, from the source's. Both advance."""
     layer = task.layer
@@ -36,19 +36,26 @@ def tune_layer(
     if dispatch is None:
         return LayerReport()
 
-    drift = None if before_experts is None else Drift(before_experts.sub_(hidden).flatten(0, 1), metric)
+    drift = None
+    if before_experts is not None:
+        drift = Drift(before_experts.sub_(hidden).flatten(0, 1), metric, layer.team, dispatch.experts)
     report = LayerReport(tokens=dispatch.token_counts())
     tuner = ExpertTuner(dispatch.inputs, layer.architecture.activation, metric, tuning, kernels)
-    for group in _groups(layer):
-        jobs = [_job(task, dispatch, number, source) for number, source in group]
-        for (number, source), tuned in zip(group, tuner.tune(jobs, drift), strict=True):
+
+    def tune(group: Sequence[tuple[int, Expert]]) -> list[TunedExpert]:
+        return tuner.tune([_job(task, dispatch, *member) for member in group], drift)
+
+    with layer.team.adding_to(hidden):
+        for (number, source), tuned in groups.map(tune, layer.experts(layer.own_experts(dispatch))):
             for role, weight in zip(task.expert_schemes(number), (tuned.gate_up, tuned.down), strict=True):
                 task.emit(role, weight)
             rounded = Expert(tuned.gate_up.decode(layer.dtype), tuned.down.decode(layer.dtype))
             task.apply_expert(hidden, dispatch, number, rounded)
-            report.weight_error.append(weight_error(source, rounded))
-            report.output_error.append(tuned.error)
-            report.output_error_before_descent.append(tuned.error_before_descent)
+            report.errors[number] = {
+                "weight_error": weight_error(source, rounded),
+                "output_error": tuned.error,
+                "output_error_before_descent": tuned.error_before_descent,
+            }
     return report
 
 
@@ -61,13 +68,6 @@ def _advance_source(layer: Layer, reference: torch.Tensor) -> torch.Tensor:
         layer.add_experts(hidden, dispatch)
     reference.copy_(hidden)
     return before_experts
-
-
-def _groups(layer: Layer) -> Iterator[list[tuple[int, Expert]]]:
-    size = experts_at_once(layer.architecture.hidden_size, layer.architecture.expert_width)
-    experts = layer.experts()
-    while group := list(islice(experts, size)):
-        yield group
 
 
 def _job(task: LayerTask, dispatch: Dispatch, number: int, source: Expert) -> ExpertJob:

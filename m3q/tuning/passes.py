@@ -1,12 +1,11 @@
 """The tuning pass: quantize the layers in order, each safe on disk before the next is."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from m3q.checkpoint.background import background_writer, snapshot
+from m3q.checkpoint.background import snapshot
 from m3q.checkpoint.shards import Shard
 from m3q.checkpoint.work import WorkFolder
 from m3q.configs.progress import Progress
@@ -15,9 +14,12 @@ from m3q.models.layer import Layer, require_finite_output
 from m3q.models.stream import StreamedModel
 from m3q.tuning import auto_round_engine, m3q_engine, rtn_engine
 from m3q.tuning.backend import kernels_for
+from m3q.tuning.device import usable_memory
+from m3q.tuning.groups import Groups
 from m3q.tuning.job import TuningJob
 from m3q.tuning.measure import output_metric
 from m3q.tuning.task import LayerTask
+from m3q.tuning.team_store import TeamStore
 
 _REPORT = "layers/report-{}.json".format  # written last: a layer with a report is finished
 _INPUT = "layers/input-{}-{}.safetensors".format
@@ -26,56 +28,59 @@ Tensors = dict[str, torch.Tensor]
 Report = dict[str, Any]
 
 
-def run_engine(job: TuningJob, task: LayerTask, hidden: Tensors, work: WorkFolder) -> Report:
-    """Round one layer, and advance the job's streams, which `hidden` holds by name."""
-    layer, preset = task.layer, job.preset
-    if preset.tuning is None:
-        report = rtn_engine.round_layer(task, hidden.get("quantized"), kernels_for(layer.device))
-    elif job.engine is Engine.AUTO_ROUND:
-        report = auto_round_engine.tune_layer(task, hidden["quantized"], hidden["source"], preset.auto_round_steps)
-    else:
-        metric = output_metric(work, layer.index, layer.device)
-        report = m3q_engine.tune_layer(
-            task, hidden["quantized"], hidden.get("source"), metric, preset.tuning, kernels_for(layer.device)
-        )
-    return {key: values for key, values in asdict(report).items() if values}
+class TuningPass:
+    def __init__(self, job: TuningJob, stream: StreamedModel, store: TeamStore, progress: Progress) -> None:
+        self._job, self._stream, self._store, self._progress = job, stream, store, progress
+        memory = usable_memory(job.device, job.recipe.max_memory)
+        memory //= 1 if job.device.type == "cuda" else stream.team.neighbours
+        self._groups = Groups(job.needs.group_within(memory), progress.say)
 
+    def run_engine(self, task: LayerTask, hidden: Tensors) -> Report:
+        """Round one layer, and advance the job's streams, which `hidden` holds by name."""
+        layer, preset, kernels = task.layer, self._job.preset, kernels_for(self._job.device)
+        if preset.tuning is None:
+            report = rtn_engine.round_layer(task, hidden.get("quantized"), kernels)
+        elif self._job.engine is Engine.AUTO_ROUND:
+            report = auto_round_engine.tune_layer(task, hidden["quantized"], hidden["source"], preset.auto_round_steps)
+        else:
+            metric = output_metric(self._store, layer.index, layer.device)
+            streams = hidden["quantized"], hidden.get("source")
+            report = m3q_engine.tune_layer(task, *streams, metric, preset.tuning, kernels, self._groups)
+        return report.of_team(layer.team)
 
-def run_layers(
-    job: TuningJob,
-    stream: StreamedModel,
-    shards: Mapping[int | None, Shard],
-    quantize_layer: Callable[[Layer, Tensors], tuple[Tensors, Report]],
-    work: WorkFolder,
-    progress: Progress,
-) -> list[Report]:
-    """`quantize_layer` advances the streams, and returns what the layer's shard lacks. Returns every report."""
-    count, names = job.architecture.layers, job.streams
-    start = _first_unfinished(job, shards, work, progress)
-    hidden = {}
-    for name in names if start < count else ():
-        loaded = work.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(job.windows)
-        # Tuning does not need the source's stream, and a GPU has no room to spare for it.
-        hidden[name] = snapshot(loaded) if name == "source" else loaded
-        del loaded
+    def run(
+        self, shards: Mapping[int | None, Shard], quantize_layer: Callable[[Layer, Tensors], tuple[Tensors, Report]]
+    ) -> list[Report]:
+        """`quantize_layer` advances the streams, and returns what the layer's shard lacks. Returns every report."""
+        job, stream, store = self._job, self._stream, self._store
+        count, names = job.architecture.layers, job.streams
+        start = store.ask(lambda work: _first_unfinished(job, shards, work, self._progress))
+        hidden = {}
+        for name in names if start < count else ():
+            loaded = store.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(job.windows)
+            # Tuning does not need the source's stream, and a GPU has no room to spare for it.
+            hidden[name] = snapshot(loaded) if name == "source" else loaded
+            del loaded
 
-    def commit(index: int, packed: Tensors, report: Report, passed_on: Tensors) -> None:
-        shards[index].write(work.staged, packed)
-        for name, tensor in passed_on.items():
-            work.save_tensor(_INPUT(index + 1, name), tensor)
-        work.save_record(_REPORT(index), report)
-        for name in names:
-            work.discard(_INPUT(index, name))
+        def commit(work: WorkFolder, index: int, packed: Tensors, report: Report, passed_on: Tensors) -> None:
+            shards[index].write(work.staged, packed)
+            for name, tensor in passed_on.items():
+                work.save_tensor(_INPUT(index + 1, name), tensor)
+            work.save_record(_REPORT(index), report)
+            for name in names:
+                work.discard(_INPUT(index, name))
 
-    with background_writer() as later:
-        for index in progress.track("Tuning" if job.preset.tuning else "Rounding", range(start, count), count):
-            packed, report = quantize_layer(stream.layer(index), hidden)
-            if names:
-                require_finite_output(hidden["quantized"], index)
-            passed_on = {name: snapshot(tensor) for name, tensor in hidden.items() if index + 1 < count}
-            later(commit, index, packed, report, passed_on)
-            del packed, passed_on  # the writer frees them while the next layer is tuned
-    return [work.load_record(_REPORT(index)) for index in range(count)]
+        with store.writer() as later:
+            for index in self._progress.track(
+                "Tuning" if job.preset.tuning else "Rounding", range(start, count), count
+            ):
+                packed, report = quantize_layer(stream.layer(index), hidden)
+                if names:
+                    require_finite_output(hidden["quantized"], index)
+                passed_on = {name: store.copy_to_write(tensor) for name, tensor in hidden.items() if index + 1 < count}
+                later(commit, index, stream.team.collected(packed), report, passed_on)
+                del packed, passed_on  # the writer frees them while the next layer is tuned
+        return store.ask(lambda work: [work.load_record(_REPORT(index)) for index in range(count)])
 
 
 def _first_unfinished(job: TuningJob, shards: Mapping[int | None, Shard], work: WorkFolder, progress: Progress) -> int:

@@ -1,5 +1,6 @@
 """Refuse a tuning run that the machine has no room for."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,18 +18,29 @@ from m3q.tuning.measure import is_measured
 
 
 def require_room(
-    job: TuningJob, measured: torch.Tensor, output_bytes: int, work: WorkFolder, settings: Mapping[str, Any]
+    job: TuningJob,
+    measured: torch.Tensor,
+    output_bytes: int,
+    work: WorkFolder,
+    settings: Mapping[str, Any],
+    max_disk: int | None = None,
+    ranks: int = 1,
 ) -> None:
-    """`measured` are the windows of the measuring pass."""
+    """`measured` are the windows of the measuring pass, and `ranks` those on this machine."""
     has_measured = is_measured(work, job.architecture) and work.earlier_settings() == settings
     peak = job.needs.disk(output_bytes, measured.numel(), has_measured)
-    require_disk([(work.output, max(peak - work.used_bytes(), 0)), (job.source.folder, job.source.missing_bytes())])
+    download = min(job.source.missing_bytes(), max_disk or sys.maxsize)
+    try:
+        require_disk([(work.output, max(peak - work.used_bytes(), 0)), (job.source.folder, download)])
+    except InputError as error:
+        way_out = f" {size_text(download)} is the source's: `quantize --max-disk` limits that." if download else ""
+        raise InputError(f"{error}{way_out}") from error
 
     is_gpu, cap = job.device.type == "cuda", job.recipe.max_memory
     working, host = job.needs.working(1), job.needs.host(output_bytes, is_gpu)
+    free = psutil.virtual_memory().available
     needs = [("GPU memory" if is_gpu else "memory", working + (0 if is_gpu else host), usable_memory(job.device, cap))]
-    if is_gpu:
-        needs.append(("host memory", host, psutil.virtual_memory().available))
+    needs.append(("host memory", ranks * (host + (0 if is_gpu else working)), free))
     for kind, needed, free in needs:
         if needed > free:
             way_out = "--engine m3q" if job.engine is Engine.AUTO_ROUND else "fewer --samples"

@@ -15,13 +15,14 @@ def round_layer(task: LayerTask, hidden: torch.Tensor | None, kernels: ModuleTyp
     for role, scheme in task.dense_schemes.items():
         task.emit(role, round_to_nearest(layer.dense_linears[role].get_parameter("weight"), scheme, kernels))
     dispatch = None if hidden is None else layer.run_without_experts(hidden)
-    for number, source in layer.experts():
-        decoded = []
-        for (role, scheme), weight in zip(task.expert_schemes(number).items(), source, strict=True):
-            task.emit(role, rounded := round_to_nearest(weight, scheme, kernels))
-            decoded.append(rounded.decode(layer.dtype))
-        report.weight_error.append(weight_error(source, tuple(decoded)))
-        if hidden is not None and dispatch:
-            task.apply_expert(hidden, dispatch, number, Expert(*decoded))
+    with layer.team.adding_to(hidden):
+        for number, source in layer.experts(layer.own_experts(dispatch)):
+            decoded = []
+            for (role, scheme), weight in zip(task.expert_schemes(number).items(), source, strict=True):
+                task.emit(role, rounded := round_to_nearest(weight, scheme, kernels))
+                decoded.append(rounded.decode(layer.dtype))
+            report.errors[number] = {"weight_error": weight_error(source, tuple(decoded))}
+            if hidden is not None and dispatch:
+                task.apply_expert(hidden, dispatch, number, Expert(*decoded))
     report.tokens = dispatch.token_counts() if dispatch else []
     return report

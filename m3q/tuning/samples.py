@@ -36,6 +36,11 @@ class Sample:
         return cls(tokens[kept], routing[kept], emphasis[kept], len(kept) - held_out, generator)
 
     @property
+    def seed(self) -> int:
+        """It is the expert's own."""
+        return self.generator.initial_seed()
+
+    @property
     def fit(self) -> slice:
         return slice(0, self.fitted)
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from m3q.configs.scheme import PLAIN, Scheme
 from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.models.roles import DOWN, GATE_UP, Kind, Role
+from m3q.ranks.team import Team
 from m3q.tuning.grids import Rounded
 
 
@@ -38,12 +40,16 @@ class LayerTask:
 
 @dataclass
 class LayerReport:
-    """One entry for each expert, in the fields that the engine can fill. docs/formats.md defines them."""
+    """docs/formats.md defines the fields."""
 
     tokens: list[int] = field(default_factory=list)
-    weight_error: list[float] = field(default_factory=list)
-    output_error: list[float] = field(default_factory=list)
-    output_error_before_descent: list[float] = field(default_factory=list)
+    errors: dict[int, dict[str, float]] = field(default_factory=dict)  # for each expert that this rank rounded
+
+    def of_team(self, team: Team) -> dict[str, Any]:
+        """A list for each field that the engine filled, with an entry for each expert."""
+        errors = {number: entry for share in team.gathered(self.errors) for number, entry in share.items()}
+        columns = {name: [errors[number][name] for number in sorted(errors)] for name in errors.get(0, ())}
+        return ({"tokens": self.tokens} if self.tokens else {}) | columns
 
 
 def weight_error(source: tuple[torch.Tensor, ...], rounded: tuple[torch.Tensor, ...]) -> float:

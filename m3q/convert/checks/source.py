@@ -99,11 +99,15 @@ def _error_limit(model: Model, source: Model, role: Role, was_rounded: bool) -> 
 
 
 def _compare_passengers(model: Model, source: Model, findings: Findings) -> None:
-    originals = {role: source.checkpoint.tensors[name] for name, role in source.inventory.passengers.items()}
+    originals = {role: name for name, role in source.inventory.passengers.items()}
+
+    def is_kept(name: str, role: Role) -> bool:
+        if source.adapter and source.adapter.changes(role):
+            return torch.equal(found := model.passenger(name), source.passenger(originals[role]).to(found.dtype))
+        return are_equal(model.checkpoint.tensors[name], source.checkpoint.tensors[originals[role]])
+
     changed = [
-        name
-        for name, role in model.inventory.passengers.items()
-        if role not in originals or not are_equal(model.checkpoint.tensors[name], originals[role])
+        name for name, role in model.inventory.passengers.items() if role not in originals or not is_kept(name, role)
     ]
     if changed:
         findings.problems.append(f"{with_count(changed)} differs from the source's, and should be equal.")

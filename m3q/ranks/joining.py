@@ -1,0 +1,128 @@
+"""Make a team: of the processes that torchrun started, or of this one and others that it starts on this machine."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from m3q.configs.torchrun import torchrun_place
+from m3q.errors import InputError, RunError
+from m3q.ranks.heartbeat import heartbeat
+from m3q.ranks.team import ALONE, ENDLESS, RankLost, Team
+
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_FAULT, _READY = "fault", "ready"
+
+
+@contextmanager
+def assembled(devices: Sequence[str], follower_module: str) -> Iterator[Team]:
+    """The module is run for each device but the first, and must call `follow_leader`."""
+    if place := torchrun_place():
+        store, rank, size = next(dist.rendezvous("env://"))
+        with _joined(dist.PrefixStore(f"m3q/{place.attempt}", store), Team(rank, size, place.neighbours)) as team:
+            yield team
+    elif len(devices) > 1:
+        with _started(devices, follower_module) as team:
+            yield team
+    else:
+        yield ALONE
+
+
+def follow_leader(work: Callable[[Team, str], None]) -> None:
+    """The life of a process that `assembled` started. `work` gets its team and the name of its device."""
+    path, rank, size, device = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches every rank, and the leader speaks for them
+
+    def leave_with_leader() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=leave_with_leader, daemon=True).start()
+    store = dist.FileStore(path)
+    store.add(_READY, 1)
+    try:
+        with _joined(store, Team(int(rank), int(size), int(size))) as team:
+            work(team, device)
+    except (InputError, RunError):  # the leader reports these
+        os._exit(1)
+
+
+@contextmanager
+def _joined(store: Any, team: Team) -> Iterator[Team]:
+    with heartbeat(store, team.rank, team.size):
+        dist.init_process_group("gloo", store=store, rank=team.rank, world_size=team.size, timeout=ENDLESS)
+        try:
+            yield team
+        except RankLost as error:
+            raise _reported_fault(store) or error from error
+        except Exception as error:
+            cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
+            with suppress(RuntimeError):
+                store.set(_FAULT, json.dumps([isinstance(error, InputError), f"Rank {team.rank} stopped. {cause}"]))
+            raise
+        finally:
+            if team.is_leader:  # which may go on to lead another team
+                dist.destroy_process_group()
+
+
+def _reported_fault(store: Any) -> Exception | None:
+    with suppress(RuntimeError):
+        if store.check([_FAULT]):
+            is_refusal, message = json.loads(store.get(_FAULT))
+            return (InputError if is_refusal else RunError)(message)
+    return None
+
+
+@contextmanager
+def _started(devices: Sequence[str], module: str) -> Iterator[Team]:
+    size, threads = len(devices), max(torch.get_num_threads() // len(devices), 1)
+    with ExitStack() as stack:
+        path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
+        stack.enter_context(_environment(_LOOPBACK | {"OMP_NUM_THREADS": str(threads)}))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        store, followers = dist.FileStore(path), {}
+        for rank in range(1, size):
+            command = [sys.executable, "-m", module, path, str(rank), str(size), devices[rank]]
+            followers[rank] = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2))
+            stack.callback(followers[rank].kill)
+        try:
+            while store.add(_READY, 0) < len(followers):
+                if any(follower.poll() is not None for follower in followers.values()):
+                    raise RankLost("A rank stopped as it started.")
+                time.sleep(0.1)
+            with _joined(store, Team(0, size, size)) as team:
+                yield team
+        except RankLost as error:
+            raise _killed(followers) or error from error
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _killed(followers: dict[int, "subprocess.Popen[bytes]"]) -> RunError | None:
+    for rank, follower in followers.items():
+        with suppress(subprocess.TimeoutExpired):
+            if (status := follower.wait(1)) < 0:
+                why = ", as happens when the machine runs out of memory" if status == -signal.SIGKILL else ""
+                return RunError(f"Rank {rank} was ended by {signal.Signals(-status).name}{why}.")
+    return None

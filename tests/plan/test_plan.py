@@ -1,0 +1,143 @@
+"""`m3q plan`, and `quantize` on the same budgets."""
+
+import json
+import shlex
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from m3q.configs.gpus import GIB
+from m3q.configs.measurement import Measurement
+from tests import real, runs, tiny
+from tests.sizing.test_solve import random_costs
+
+
+def plan(source, *flags, status=0):
+    return json.loads(runs.command("plan", source, *flags, "--json", status=status).stdout)
+
+
+def tensor_bytes(folder):
+    return sum(tensor.nbytes for tensor in tiny.read(folder).values())
+
+
+@pytest.fixture
+def config_of(shared, tmp_path):
+    """A folder with a real config, and nothing else."""
+
+    def folder_of(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "config.json").write_text(json.dumps(real.real_config(shared, name)))
+        return tmp_path / name
+
+    return folder_of
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+def test_sizes_are_within_half_a_percent_of_the_files(trained, made, family):
+    found = plan(trained(family), "--bits", 3.2)
+    assert found["total_bytes"] == pytest.approx(tensor_bytes(made(family, "mixed")), rel=0.005)
+    narrow = plan(trained(family), "--bits", 2.2, "--dense-bits", 2)
+    assert narrow["total_bytes"] == pytest.approx(tensor_bytes(made(family, "narrow")), rel=0.005)
+    for each in found["alternatives"] if family == "m3" else found["alternatives"][::2]:
+        folder = made(family, None, each["target"], "--effort", "rtn", "--dense-format", each["dense_format"])
+        assert each["total_bytes"] == pytest.approx(tensor_bytes(folder), rel=0.005)
+
+
+def test_m3_on_two_96_gb_cards_gets_all_the_bits_that_fit(config_of):
+    source, budget = config_of("MiniMax-M3"), ("--gpus", "2x96GB", "--context", 40960)
+    found = plan(source, *budget)
+    share = found["each_gpu"]
+    assert found["fits"] and 3 < found["expert_bits"] < 3.3 and share["cache_tokens"] >= 40960
+    assert share["kv_cache"] == (40960 + 128) * 60 * 2 * 2 * 128 * 2  # layers, K and V, two heads of four, BF16
+    assert share["indexer_cache"] == (40960 + 128) * 57 * 128 * 2
+    assert sum(share.values()) - share["cache_tokens"] == pytest.approx(0.95 * 94.9 * GIB, abs=2)
+    assert not any(each["fits"] for each in found["alternatives"])
+    assert "--tensor-parallel-size 2 --max-model-len 40960" in found["commands"]["serve"]
+    assert not plan(source, *budget, "--bits", found["bits"] + 0.002, status=1)["fits"]
+    for change, direction in ((("--cache", "fp8"), 1), (("--concurrency", 4), -1), (("--vision",), -1)):
+        assert direction * (plan(source, *budget, *change)["expert_bits"] - found["expert_bits"]) > 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "fp4_fits", "flags"),
+    [
+        ("MiniMax-M2.7", "2xRTX-PRO-6000", True, "--tensor-parallel-size 2 --max"),
+        ("MiniMax-M2.7", "8xH100", True, "--tensor-parallel-size 8 --enable-expert-parallel"),
+        ("MiniMax-M3", "1xB300", True, "127.0.0.1 --max"),
+        ("MiniMax-M3", "3xH100", False, "--pipeline-parallel-size 3"),
+    ],
+)
+def test_layout_and_fp4_alternative(config_of, name, gpus, fp4_fits, flags):
+    found = plan(config_of(name), "--gpus", gpus)
+    assert found["fits"] and found["alternatives"][0]["fits"] == fp4_fits and flags in found["commands"]["serve"]
+
+
+@pytest.mark.parametrize(
+    "budget", [("--gpus", "1xH100"), ("--gpus", "2x96GB", "--bits", 3.2, "--context", "40k"), ("--size", "120GB")]
+)
+def test_when_nothing_fits_each_way_out_that_is_named_does(config_of, tmp_path, budget):
+    source = config_of("MiniMax-M3")
+    advice = plan(source, *budget, "-o", tmp_path / "plan.json", status=1)["advice"]
+    assert not (tmp_path / "plan.json").exists()
+    for way in advice.partition("It would fit with ")[2].removesuffix(".").split(", or "):
+        assert plan(source, *budget, *(way.split() if way.startswith("--") else ("--gpus", way)))["fits"]
+    assert advice in runs.command("quantize", source, *budget, "-o", tmp_path / "out", status=2).stderr
+
+
+def test_saved_measurement_of_m3s_size_solves_a_budget_and_plots_the_others(config_of, tmp_path):
+    Measurement({}, random_costs(0, 57, 128)).save(tmp_path / "costs.json")
+    flags = "--size", "170GiB", "--measurement", tmp_path / "costs.json", "-o", tmp_path / "plan.json"
+    found = plan(config_of("MiniMax-M3"), *flags)
+    assert 0.999 * 170 * GIB < found["total_bytes"] <= 170 * GIB
+    points = sorted(
+        [(p["total_bytes"], p["loss"]) for p in found["curve"]] + [(found["total_bytes"], found["predicted_loss"])]
+    )
+    assert [loss for _, loss in points] == sorted((loss for _, loss in points), reverse=True)
+    assert ElementTree.parse(tmp_path / "plan.svg").getroot().tag.endswith("svg")
+    assert plan(config_of("MiniMax-M3"), "--plan", tmp_path / "plan.json")["total_bytes"] == found["total_bytes"]
+    assert "other layers" in plan(config_of("MiniMax-M2.7"), *flags, status=2)["error"]
+
+
+def test_the_commands_that_it_prints_make_what_it_promised(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = runs.quantize(trained("m3"), tmp_path / "first", "--samples", 4)
+    size = first.manifest["total_bytes"] - 30_000
+    found = plan(trained("m3"), "--size", f"{size} bytes", "-o", "plan.json")
+    assert found["curve"], "the measurement in this folder is found"
+    common = "--device", "cpu", "--calib", runs.windows_file(tmp_path), "--samples", 4, "--json"
+    outputs = [
+        json.loads(runs.command(*words, *common).stdout)
+        for words in (shlex.split(found["commands"]["quantize"])[1:], ("quantize", trained("m3"), "--size", f"{size}b"))
+    ]
+    for output in outputs:
+        assert output["expert_bits"] == found["expert_bits"]
+        assert 0.99 * size < output["total_bytes"] <= size
+        assert json.loads((tmp_path / output["output"] / "m3q-plan.json").read_text()) == json.loads(
+            (tmp_path / "plan.json").read_text()
+        )
+
+
+def test_pins_hold_and_the_rest_of_the_budget_is_solved(trained, tmp_path):
+    pins = [{"layers": 2, "experts": "0-1", "bits": 8}, {"role": "down", "layers": 1, "bits": 2}]
+    pins += [{"role": "attention", "layers": 0, "bits": 16}, {"role": "shared_expert", "bits": 4}]
+    (tmp_path / "pins.json").write_text(json.dumps({"format": "m3q-plan", "version": 1, "pins": pins}))
+    run = runs.quantize(trained("m3"), tmp_path / "out", "--plan", tmp_path / "pins.json", "--samples", 4)
+    tensors, layer = tiny.read(run.folder), "language_model.model.layers.{}.{}".format
+    widths = {
+        layer(2, "block_sparse_moe.experts.1.w3"): 8,
+        layer(1, "block_sparse_moe.experts.5.w2"): 2,
+        layer(2, "block_sparse_moe.shared_experts.up_proj"): 4,
+        layer(1, "self_attn.q_proj"): 8,
+    }
+    assert {module: runs.bits_of(tensors, module) for module in widths} == widths
+    assert layer(0, "self_attn.q_proj.weight") in tensors and 3.15 < run.manifest["expert_bits"] <= 3.2
+    runs.verify(runs.convert(run.folder, tmp_path / "native").folder, "--source", trained("m3"))
+
+
+def test_it_does_not_import_transformers(trained):
+    program = (
+        "import sys; from m3q.cli.app import app; app(standalone_mode=False); assert 'transformers' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, "plan", trained("m3"), "--gpus", "1xH100"], check=True)
