@@ -7,6 +7,11 @@ from m3q.errors import InputError
 
 GIB = 2**30
 _REPORTED_SHARE = 0.985  # of a card's label, which is in GiB whatever it says
+_COUNTED = re.compile(r"(?:(\d{1,4})\s*[x×*]\s*)?(.+?)(?:(?<!rt)[x×*]\s*(\d{1,4}))?")
+# What nvidia-smi and price lists add to a name.
+_FILLER = re.compile(
+    r"[\s_-]+|nvidia|geforce|blackwell|sxm\d?|pcie|hbm\de?|max-q|server|workstation|edition|generation"
+)
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,14 @@ class Gpus:
 
     @classmethod
     def parse(cls, text: str) -> "Gpus":
-        found = re.fullmatch(
-            r"(?:(\d{1,4})\s*[x×*]\s*)?(.+?)(?:\s*[×*]\s*(\d{1,4})|\s+x\s*(\d{1,4}))?", text.strip().lower()
-        )
-        count = int(found[1] or found[3] or found[4] or 1) if found else 0
+        found = _COUNTED.fullmatch(text.strip().lower())
+        count = int(found[1] or found[3] or 1) if found and not (found[1] and found[3]) else 0
         kind = _bare(found[2]) if found else ""
         if count and (size := re.fullmatch(r"(\d{1,4}(?:\.\d+)?)(gb?|gib)", kind)) and float(size[1]):
             alike = next((card for card in CARDS if card.label == float(size[1]) and size[2] != "gib"), None)
             gib = alike.gib if alike else float(size[1]) * (1 if size[2] == "gib" else _REPORTED_SHARE)
-            return cls(count, int(gib * GIB), True, f"{size[1]} {'GiB' if size[2] == 'gib' else 'GB'}")
+            name = f"{size[1]} {'GiB' if size[2] == 'gib' else 'GB'}"
+            return cls(count, int(gib * GIB), not alike or alike.has_fp8, name)
         for card in CARDS if count else ():
             if kind in (_bare(card.name), f"{_bare(card.name)}{card.label}gb"):
                 return cls(count, int(card.gib * GIB), card.has_fp8, card.name)
@@ -66,4 +70,4 @@ class Gpus:
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"[\s_-]+|nvidia|geforce|blackwell|sxm\d?|pcie", "", name.lower())
+    return _FILLER.sub("", name.lower())

@@ -1,20 +1,27 @@
 """A plan file as a user may have edited it: a budget, and any widths that are not left to the solver."""
 
+import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import json5
+
 from m3q.configs.plan import PLAN_FORMAT, LayerWidths
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
+from m3q.configs.stored import require_fetched, require_shallow, require_small, too_deep
 from m3q.errors import InputError
 
+MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
 DENSE_ROLES = ("attention", "shared_expert", "dense_mlp")
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
 _DENSE_WIDTHS = (*WIDTHS, UNQUANTIZED)
-_RUN = re.compile(r"\s*(\d{1,6})\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
+_KEYS = ("format", "version", "bits", "group_size", "dense_bits", "pins", "layers")
+_RUN = re.compile(r"\s*(\d{1,6})(?:\.0)?\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class PlanFile:
 
     @classmethod
     def load(cls, path: Path, extent: Extent) -> "PlanFile":
-        content = _fields(PLAN_FORMAT.read(path), ("bits", "group_size", "dense_bits", "pins", "layers"), str(path))
+        content = _read(path)
         plan = cls(bits=_mean(content.get("bits"), f"{path}: bits"))
         for key, choices in (("group_size", GROUP_SIZES), ("dense_bits", _DENSE_WIDTHS)):
             if content.get(key) is not None:
@@ -64,7 +71,7 @@ class PlanFile:
 
     def _add_pin(self, written: Any, extent: Extent, where: str) -> None:
         pin = _fields(written, ("role", "layers", "experts", "bits"), where)
-        role = _word(pin.get("role", "experts"))
+        role = _named(pin.get("role", "experts"), (*_EXPERT_ROLES, *DENSE_ROLES)) or ""
         if role in _EXPERT_ROLES:
             layers = _numbers(pin.get("layers"), extent.moe_layers, f"{where}, layers")
             experts = _numbers(pin.get("experts"), range(extent.experts), f"{where}, experts")
@@ -78,12 +85,50 @@ class PlanFile:
         else:
             dense = ", ".join(name for name, layers in extent.dense_layers.items() if layers)
             raise InputError(
-                f'{where} has the role {role!r}. Use {", ".join(_EXPERT_ROLES)}; or, with no "experts", {dense}.'
+                f"{where} has the role {pin['role']!r:.40}. Use {', '.join(_EXPERT_ROLES)}; "
+                f'or, with no "experts", {dense}.'
             )
 
 
-def _word(text: Any) -> str:
-    return re.sub(r"[\s+-]+", "_", str(text).strip().lower())
+def _read(path: Path) -> dict[str, Any]:
+    data = require_small(path, MAX_PLAN_BYTES).read_bytes()
+    require_fetched(data, path)
+
+    def without_repeats(pairs: Any) -> dict[str, Any]:
+        if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise InputError(f"{path} has the key {twice[0]!r:.40} twice. Keep one.")
+        return dict(pairs)
+
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    try:
+        try:  # json5 takes seconds over the widths that m3q writes for a real model
+            content = json.loads(text, object_pairs_hook=without_repeats)
+        except ValueError:
+            content = json5.loads(text, object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise too_deep(str(path)) from None
+    except ValueError as error:
+        fault = str(error).replace("<string>:", "line ")
+        raise InputError(f"{path} does not parse ({fault}). Write JSON, with // before any comment.") from None
+    require_shallow([content], str(path))
+    given = {_named(key, _KEYS): value for key, value in content.items()} if isinstance(content, dict) else {}
+    version = _number(given.get("version", PLAN_FORMAT.version))
+    # Before the keys, since a newer version may have others.
+    heading = {
+        "format": _named(given.get("format", PLAN_FORMAT.name), [PLAN_FORMAT.name]),
+        "version": int(version) if version and version.is_integer() else None,
+    }
+    PLAN_FORMAT.content_of(heading, path)
+    return _fields(content, _KEYS, str(path))
+
+
+def _named(text: Any, known: Sequence[str]) -> str | None:
+    """The name that is meant, in any letter case, with any separator, singular or plural."""
+
+    def bare(word: Any) -> str:
+        return re.sub(r"[\s_+-]+", "", str(word).lower()).removesuffix("s")
+
+    return next((name for name in known if bare(name) == bare(text)), None)
 
 
 def _fields(entry: Any, known: Sequence[str], where: str) -> dict[str, Any]:
@@ -91,7 +136,7 @@ def _fields(entry: Any, known: Sequence[str], where: str) -> dict[str, Any]:
         raise InputError(f"{where} must be an object, with the keys {', '.join(known)}.")
     fields = {}
     for key, value in entry.items():
-        name = next((name for name in (_word(key), f"{_word(key)}s") if name in known), None)
+        name = _named(key, known)
         if name is None or name in fields:
             fault = f"the key {key!r} twice" if name else f"the unknown key {key!r}"
             raise InputError(f"{where} has {fault}. The keys are {', '.join(known)}.")
@@ -120,7 +165,7 @@ def _choice(value: Any, choices: tuple[int, ...], where: str) -> int:
 
 def _numbers(given: Any, allowed: Sequence[int], where: str) -> Sequence[int]:
     """From 7, "3-9, 12" or a list of those. None, or "all", is all."""
-    if given is None or _word(given) == "all":
+    if given is None or _named(given, ["all"]):
         return allowed
     numbers: list[int] = []
     for item in ",".join(map(str, given if isinstance(given, list) else [given])).split(","):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from typing import Any, BinaryIO
 from m3q.errors import InputError
 
 MAX_JSON_BYTES = 100_000_000  # the index of MiniMax M2, the largest such file, is 10 MB
+MAX_JSON_VALUES = 4_000_000  # parsed, a value takes up to 30 times its bytes
+MAX_NESTING = 64
+LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -38,22 +42,52 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def parse_json(text: bytes, name: str) -> dict[str, Any]:
+def require_fetched(start: bytes, name: object) -> None:
+    """`start` is the beginning of the file."""
+    if start.startswith(LFS_POINTER):
+        raise InputError(f"{name} is a Git LFS pointer, and not the file itself. Run `git lfs pull` there.")
+
+
+def require_shallow(value: Any, name: str) -> None:
+    """Deep nesting that the parser survives would still overflow the stack of whatever copies or prints it."""
+    level = [value]
+    for _ in range(MAX_NESTING):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        if not (level := [member for each in members for member in each if type(member) in (dict, list)]):
+            return
+    raise too_deep(name)
+
+
+def too_deep(name: str) -> InputError:
+    return InputError(f"{name} is nested deeper than the limit of {MAX_NESTING} levels. Correct it, or get it again.")
+
+
+def parse_json(text: bytes, name: str, most_values: float = MAX_JSON_VALUES) -> dict[str, Any]:
+    require_fetched(text, name)
+    if len(text) > most_values and sum(map(text.count, (b",", b"[", b"{"))) > most_values:
+        raise InputError(f"{name} holds more than the limit of {most_values:,} values. Get it again.")
     try:
         content = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep(name) from None
+    except ValueError as error:
         raise InputError(f"{name} is not valid JSON ({error}). Correct it, or get it again.") from error
     if not isinstance(content, dict):
         raise InputError(f"{name} must hold a JSON object. Correct it, or get it again.")
+    require_shallow(content, name)
     return content
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def require_small(path: Path, most_bytes: int = MAX_JSON_BYTES) -> Path:
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path.")
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes. Check the path.")
-    return parse_json(path.read_bytes(), str(path))
+    if path.stat().st_size > most_bytes:
+        raise InputError(f"{path} is larger than the limit of {most_bytes:,} bytes. Check that it is the right file.")
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(require_small(path).read_bytes(), str(path))
 
 
 def digest(*parts: Any) -> str:
@@ -81,12 +115,16 @@ def _render(value: Any, indent: str = "") -> str:
 class StoredFormat:
     name: str
     version: int
+    most_values: float = math.inf  # for a file that comes with a checkpoint
 
     def write(self, path: Path, content: Mapping[str, Any]) -> None:
         write_json(path, {"format": self.name, "version": self.version, **content})
 
     def read(self, path: Path) -> dict[str, Any]:
-        content = read_json(path)
+        return self.content_of(parse_json(require_small(path).read_bytes(), str(path), self.most_values), path)
+
+    def content_of(self, content: dict[str, Any], path: Path) -> dict[str, Any]:
+        """Without the format and the version, which must be readable."""
         name, version = content.pop("format", None), content.pop("version", None)
         if name != self.name or not isinstance(version, int):
             raise InputError(

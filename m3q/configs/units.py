@@ -4,26 +4,32 @@ import re
 
 from m3q.errors import InputError
 
-_NUMBER = r"(\d{1,15}(?:\.\d+)?)"
-_THOUSANDS = re.compile(r"(?<=\d)[,_](?=\d{3}(?!\d))")
+_NUMBER = r"(\d{1,15}(?:\.\d+)?|\.\d+)"
+_GROUPED = re.compile(r"^[1-9]\d{0,2}([,_\s]\d{3})+(?!\d)")
+
+
+def _ungrouped(text: str) -> str:
+    return _GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), text.strip().lower())
 
 
 def parse_count(text: str, flag: str) -> int:
     """Of tokens, where 32k is 32,768."""
-    found = re.fullmatch(rf"{_NUMBER}\s*([km]?)", _THOUSANDS.sub("", text.strip().lower()))
-    if not found or not (count := int(float(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2]])):
-        raise InputError(f"{flag} is {text!r}. Give a number of tokens, such as 40960 or 40k.")
+    found = re.fullmatch(rf"{_NUMBER}\s*([km]?)", _ungrouped(text))
+    count = int(float(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2]]) if found else 0
+    # In much of the world, 40.960 is 40,960.
+    if not found or not count or (not found[2] and re.search(r"\.(?!0$)", found[1])):
+        raise InputError(f"{flag} is {text!r}. Give a whole number of tokens, such as 40960 or 40k.")
     return count
 
 
 def parse_size(text: str, flag: str) -> int:
     """GB is 10^9 bytes, and GiB 2^30."""
-    found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(i?)b?|b|bytes)", _THOUSANDS.sub("", text.strip().lower()))
-    power = " kmgt".index(found[2] or " ") if found else 0
-    if not found or not (count := int(float(found[1]) * (1024 if found[3] else 1000) ** power)):
-        raise InputError(
-            f"{flag} is {text!r}. Give a size with its unit and any decimal point, such as 170GB or 1.5 TiB."
-        )
+    found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(i?)b?|b|bytes)", _ungrouped(text))
+    unit = (found and found[2]) or " "
+    count = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(unit)) if found else 0
+    # The comma of 1,250 TB may be a decimal one.
+    if not count or ("," in text and unit in "gt"):
+        raise InputError(f"{flag} is {text!r}. Give a size with its unit and no comma, such as 170GB or 1.5 TiB.")
     return count
 
 
