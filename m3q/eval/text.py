@@ -12,16 +12,16 @@ from typing import Any
 
 from m3q.errors import InputError
 from m3q.tuning.calibration.encoding import Encoder, check_ids
-from m3q.tuning.calibration.files import data_files, read_rows
 from m3q.tuning.calibration.rows import Row, Text, Tokens
+from m3q.tuning.calibration.sources import first_rows
 
 HELD_OUT_MODULES = ("textwrap", "heapq", "fractions", "argparse")
 
 
 def text_tokens(path: Path | None, tokenizer: Any, count: int, vocab_size: int = 2**31) -> list[int]:
-    """The first `count`, or as many as there are."""
+    """The first `count`, or as many as there are. The path may be a dataset's id."""
     encoder, tokens = Encoder(lambda: tokenizer, vocab_size, Counter()), list[int]()
-    for row in filter(None, _rows(path) if path else _default_rows()):
+    for row in filter(None, first_rows(str(path), count) if path else _default_rows()):
         if isinstance(row, Tokens):
             check_ids(row, vocab_size)
         ids = encoder.encode(row)
@@ -31,13 +31,6 @@ def text_tokens(path: Path | None, tokenizer: Any, count: int, vocab_size: int =
     if len(tokens) < 2:
         raise InputError(f"{path} holds no text. Give another --text, or leave it out for the default.")
     return tokens[:count]
-
-
-def _rows(path: Path) -> Iterator[Row | None]:
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder. Check --text.")
-    for file in data_files(path) if path.is_dir() else [path]:
-        yield from read_rows(file)
 
 
 def _default_rows() -> Iterator[Row]:

@@ -3,22 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import datasets
+import pyarrow
 
 from m3q.errors import InputError
 from m3q.tuning.calibration import hub
-from m3q.tuning.calibration.files import RECORD_SUFFIXES, data_files, read_records, suffix_of
-from m3q.tuning.calibration.rows import field_name
+from m3q.tuning.calibration.files import DELIMITED_SUFFIXES, RECORD_SUFFIXES, data_files, read_records, suffix_of
+from m3q.tuning.calibration.rows import field_name, nested
 
 _SPLITS = {"train": "train", "test": "test", "dev": "dev", "validation": "validation", "valid": "validation"}
 _SHARD_NUMBER = re.compile(r"-\d{4,}(-of-\d+)?(-[0-9a-f]{16})?$")
 _BUILDERS = ("json", "csv", "parquet", "text", "arrow")
+# A task would print a gap in one of these as "None", and score the row all the same.
+_ESSENTIAL = ("question", "problem", "prompt", "answer")
 
 
 @contextmanager
@@ -91,12 +94,39 @@ def _table(files: list[Path]) -> Any:
         len(files) == 1 or _SHARD_NUMBER.search(file.name.partition(".")[0]) for file in files
     ):
         raise InputError(f"{files[0]} and {files[1]} seem to be the same split. Keep one of them.")
-    rows = []
-    for record, where in (pair for file in files for pair in read_records(file)):
+    rows, places = [], []
+    for record, where in (pair for file in files for pair in read_records(file, any_columns=True)):
         if record is not None and not isinstance(record, dict):
             raise InputError(f"{where}: a row must have named fields, such as question and answer.")
         if record and any(value not in (None, "") for value in record.values()):
             rows.append({field_name(key): value for key, value in record.items()} | record)
+            places.append(where)
     if not rows:
         raise InputError(f"{files[0]} has no rows. Copy or export it again.")
-    return datasets.Dataset.from_list(rows)
+    columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+    for name in _ESSENTIAL:
+        gaps = [place for place, value in zip(places, columns.get(name, ()), strict=False) if value in (None, "")]
+        if 0 < len(gaps) < len(rows) or (gaps and name != "answer"):  # some test sets withhold every answer
+            raise InputError(f"{gaps[0]}: the row has no {name}. Fill it in, or remove the row.")
+    if suffix_of(files[0]) in DELIMITED_SUFFIXES:
+        columns = {name: _typed(cells) for name, cells in columns.items()}
+    return datasets.Dataset.from_dict({name: _of_one_type(cells, name, files[0]) for name, cells in columns.items()})
+
+
+def _typed(cells: list[Any]) -> list[Any]:
+    """A table's cells are all text, and tasks index their choices by whole numbers."""
+    with suppress(InputError):
+        values = [nested(cell, "", "") for cell in cells]
+        if all(
+            isinstance(value, list | dict) or (str(value) == cell and type(value) is int)
+            for value, cell in zip(values, cells, strict=True)
+        ):
+            return values
+    return cells
+
+
+def _of_one_type(cells: list[Any], name: str, file: Path) -> Any:
+    try:
+        return pyarrow.array(cells)
+    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
+        raise InputError(f"{file}: the field {name!a} changes type from row to row ({error}). Give it one.") from None

@@ -1,26 +1,19 @@
 """Bytes to characters: gzip, byte-order marks, UTF-16 and line ends."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from m3q.configs.stored import require_fetched
 from m3q.errors import InputError
 from m3q.tuning.calibration.rows import MAX_ROW_CHARS
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -28,8 +21,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
     """The file's content. Gzip is told by its first bytes: browsers unpack a download and keep its name."""
     with path.open("rb") as raw:
         head = raw.peek(64)
-        if head.startswith(_LFS_POINTER):
-            raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+        require_fetched(head, path)
         yield gzip.GzipFile(fileobj=raw) if head.startswith(b"\x1f\x8b") else raw
 
 
@@ -39,7 +31,7 @@ class Characters:
     def __init__(self, stream: Any, name: str) -> None:
         self.name = name
         self.line = 1
-        self._text = io.TextIOWrapper(stream, _encoding(stream.peek(256)[:256]), errors="surrogateescape")
+        self._text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
 
     def read(self, size: int) -> str:
         return self._checked(self._text.read(size))
@@ -71,14 +63,3 @@ def row_too_long(where: str) -> InputError:
         f"{where}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters. "
         "Write one row a line as .jsonl, or running text as .txt."
     )
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in every other byte.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"

@@ -14,7 +14,8 @@ from m3q.tuning.calibration.rows import Row, Text, parse_row
 from m3q.tuning.calibration.tables import delimited_records, parquet_records
 
 _RUNNING_TEXT = (".txt", ".md")
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+DELIMITED_SUFFIXES = (".csv", ".tsv")
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", *DELIMITED_SUFFIXES, ".parquet")
 SUFFIXES = (*_RUNNING_TEXT, *RECORD_SUFFIXES)
 _LISTED = ", ".join(SUFFIXES)
 # What describes a downloaded dataset is not part of it.
@@ -51,14 +52,16 @@ def read_rows(path: Path, passage_chars: int = 8192) -> Iterator[Row | None]:
         yield from (parse_row(record, where) for record, where in read_records(path))
 
 
-def read_records(path: Path) -> Iterator[tuple[Any, str]]:
+def read_records(path: Path, *, any_columns: bool = False) -> Iterator[tuple[Any, str]]:
     """Those of a table or a JSON file, each with where it is."""
     suffix, name = suffix_of(path), str(path)
     with _opened(path) as stream:
         if suffix == ".parquet":
             yield from parquet_records(stream, name)
+        elif suffix in DELIMITED_SUFFIXES:
+            yield from delimited_records(Characters(stream, name), any_columns)
         else:
-            yield from (delimited_records if suffix in (".csv", ".tsv") else json_records)(Characters(stream, name))
+            yield from json_records(Characters(stream, name))
 
 
 @contextmanager

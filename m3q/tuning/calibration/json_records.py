@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from m3q.configs.stored import too_deep
 from m3q.errors import InputError
 from m3q.tuning.calibration.decoding import Characters, row_too_long
 from m3q.tuning.calibration.rows import MAX_ROW_CHARS, field_name, holds_rows
@@ -20,7 +21,7 @@ _WRAPPERS = ("data", "rows", "train", "examples", "samples", "items", "records")
 def json_records(source: Characters) -> Iterator[tuple[Any, str]]:
     """Each record and where it is. A blank line between JSON Lines is a None record."""
     cursor = _Cursor(source)
-    in_array = False
+    in_array, is_first = False, True
     while True:
         line = cursor.line
         start = cursor.next_character()
@@ -35,19 +36,42 @@ def json_records(source: Characters) -> Iterator[tuple[Any, str]]:
             in_array = True
             cursor.position += 1
         else:
-            where = cursor.where
-            yield from _unwrapped(cursor.value(), where)
+            where, value = cursor.where, cursor.value()
+            rows = _wrapped_rows(value)
+            if rows is None and is_first and (rows := _rows_of_columns(value)) and cursor.next_character():
+                rows = None
+            if rows is None:
+                yield value, where
+            else:
+                yield from ((row, f"{where}, item {index}") for index, row in enumerate(rows, 1))
+        is_first = False
     if in_array:
         raise InputError(f"{cursor.where}: the file ends before its closing ]. Copy or export it again.")
 
 
-def _unwrapped(value: Any, where: str) -> Iterator[tuple[Any, str]]:
-    if isinstance(value, dict) and not holds_rows([field_name(key) for key in value]):
-        for key, rows in value.items():
-            if field_name(key) in _WRAPPERS and isinstance(rows, list):
-                yield from ((row, f"{where}, item {index}") for index, row in enumerate(rows, 1))
-                return
-    yield value, where
+def _wrapped_rows(value: Any) -> list[Any] | None:
+    if not isinstance(value, dict) or holds_rows([field_name(key) for key in value]):
+        return None
+    rows = next((rows for key, rows in value.items() if field_name(key) in _WRAPPERS and isinstance(rows, list)), None)
+    if rows and isinstance(names := value.get("columns"), list) and all(isinstance(row, list) for row in rows):
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]  # pandas' "split"
+    return rows
+
+
+def _rows_of_columns(value: Any) -> list[Any] | None:
+    """A whole file may be one object of columns: numbered, as pandas writes them, or lists, as a tokenizer does."""
+    if not isinstance(value, dict):
+        return None
+    columns: list[list[Any]] = []
+    for key, column in value.items():
+        if isinstance(column, dict) and all(map(str.isdecimal, column)):
+            column = list(column.values())
+        if not isinstance(column, list) or not column or len(column) != len(columns[0] if columns else column):
+            return None
+        if holds_rows([field_name(key)]) and (isinstance(column[0], int | float | dict) or str(column[0]).isdecimal()):
+            return None  # the ids or the messages of a single row
+        columns.append(column)
+    return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)] or None
 
 
 class _Cursor:
@@ -82,10 +106,10 @@ class _Cursor:
                     if self._read_more():
                         continue
                 raise self._invalid(error) from None
-            except (RecursionError, ValueError):
-                raise InputError(
-                    f"{self.where}: the row is nested too deeply or holds a huge number. Remove it."
-                ) from None
+            except RecursionError:
+                raise too_deep(f"{self.where}: the row") from None
+            except ValueError:
+                raise InputError(f"{self.where}: the row holds a number of thousands of digits. Remove it.") from None
             self._move_to(end)
             return value
 

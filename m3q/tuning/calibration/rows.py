@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from m3q.configs.stored import require_shallow, too_deep
 from m3q.errors import InputError
 
 MAX_ROW_CHARS = 16_000_000
@@ -19,16 +20,13 @@ _CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content", "document", "body", "sentence", "code")
 _PROMPTS = ("prompt", "question", "instruction", "problem", "query", "input")
 _REPLIES = ("completion", "response", "solution", "answer", "output")
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "developer": "system",
-    "function": "tool",
-    "observation": "tool",
-    "function_response": "tool",
+_SPEAKERS = {
+    "system": ("developer", "root"),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"),
+    "tool": ("function", "observation", "function_response", "tool_response", "ipython"),
 }
+_ROLES = {name: role for role, others in _SPEAKERS.items() for name in (role, *others)}
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 KNOWN_FIELDS = "text, messages, conversations, prompt and completion, question and answer, or input_ids"
 
@@ -69,6 +67,16 @@ def is_message(value: Any) -> bool:
 
 def parse_row(record: Any, where: str) -> Row | None:
     """The row in one record of a file or dataset, or None if it is blank."""
+    try:
+        row = _row(record, where)
+    except RecursionError:
+        raise too_deep(f"{where}: the row") from None
+    if isinstance(row, Chat):
+        require_shallow([row.messages, row.tools], f"{where}: the row")
+    return row
+
+
+def _row(record: Any, where: str) -> Row | None:
     if _blank(record):
         return None
     if isinstance(record, str):
@@ -83,7 +91,7 @@ def parse_row(record: Any, where: str) -> Row | None:
     if name := _first(fields, _TOKENS):
         return _tokens(fields[name], fields.get("attention_mask"), where)
     if name := _first(fields, _CHATS):
-        return _chat(_nested(fields[name], name, where), fields, where)
+        return _chat(nested(fields[name], name, where), fields, where)
     prompt, reply, text = _first(fields, _PROMPTS), _first(fields, _REPLIES), _first(fields, _TEXTS)
     if prompt and reply and text != "text":
         return _exchange(fields, prompt, reply, where)
@@ -106,7 +114,7 @@ def _first(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
-def _nested(value: Any, name: str, where: str) -> Any:
+def nested(value: Any, name: str, where: str) -> Any:
     """A list or object, which a table cell holds as JSON or, written by pandas, as Python."""
     if not isinstance(value, str):
         return value
@@ -145,7 +153,7 @@ def _tokens(value: Any, mask: Any, where: str) -> Tokens | None:
 
 
 def _integers(value: Any, name: str, where: str) -> np.ndarray:
-    value = _nested(value, name, where)
+    value = nested(value, name, where)
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
         value = value[0]  # a tokenizer's batch of one
     if isinstance(value, list) and (kinds := set(map(type, value))) <= {int, float, str}:
@@ -173,26 +181,45 @@ def _exchange(fields: dict[str, Any], prompt: str, reply: str, where: str) -> Ch
 def _chat(turns: Any, fields: dict[str, Any], where: str) -> Chat | None:
     if not isinstance(turns, list) or not all(map(is_message, turns)):
         raise InputError(f'{where}: not every message has a role. Write [{{"role": "user", "content": "..."}}, ...].')
-    messages = [_message(turn, where) for turn in turns]
+    messages = [_message(part, where) for turn in turns for part in _without_blocks(turn)]
     if not any(message["content"].strip() or len(message) > 2 for message in messages):
         return None
     if "system" in fields and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _string(fields["system"], "system", where)})
-    tools = _nested(fields.get("tools", []), "tools", where)
+    tools = nested(fields.get("tools", []), "tools", where)
     return Chat(messages, tools if isinstance(tools, list) else [tools])
 
 
-def _message(turn: dict[str, Any], where: str) -> dict[str, Any]:
+def _without_blocks(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    """Logs of Anthropic's API keep reasoning, calls and their results among the content's parts."""
     fields = {field_name(key): value for key, value in turn.items()}
+    parts = fields.get("content")
+    if not isinstance(parts, list):
+        return [fields]
+
+    def blocks(kind: str) -> list[dict[str, Any]]:
+        return [part for part in parts if isinstance(part, dict) and part.get("type") == kind]
+
+    if thoughts := blocks("thinking"):
+        fields["reasoning_content"] = [part.get("thinking") for part in thoughts]
+    if calls := blocks("tool_use"):
+        fields["tool_calls"] = [{"name": part.get("name"), "arguments": part.get("input")} for part in calls]
+    results = [{"role": "tool", "content": part.get("content")} for part in blocks("tool_result")]
+    return results if len(results) == len(parts) > 0 else [*results, fields]
+
+
+def _message(fields: dict[str, Any], where: str) -> dict[str, Any]:
     role = field_name(fields.get("role") or fields.get("from"))
     body = _first(fields, ("content", "value", "text"))
     calls = fields.get("tool_calls") or fields.get("function_call")
     if body is None and not calls:
-        raise InputError(f'{where}: a message from {role!a} has no content. Put its text in "content".')
+        raise InputError(f'{where}: a message from {role!a:.40} has no content. Put its text in "content".')
     content = _string(fields[body], body, where) if body else ""
-    if role == "function_call":  # ShareGPT's way to write a call
+    if role in ("function_call", "tool_call"):  # ShareGPT's way to write a call
         role, content, calls = "assistant", "", content
-    message: dict[str, Any] = {"role": _ROLES.get(role, role), "content": content}
+    if role not in _ROLES:  # a template would drop the turn in silence
+        raise InputError(f"{where}: the role {role!a:.40} is not known. Use one of {', '.join(_SPEAKERS)}.")
+    message: dict[str, Any] = {"role": _ROLES[role], "content": content}
 
     reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
     if not reasoning and message["role"] == "assistant" and (thought := _THOUGHT.match(content)):
@@ -200,7 +227,7 @@ def _message(turn: dict[str, Any], where: str) -> dict[str, Any]:
     if not _blank(reasoning):
         message["reasoning_content"] = _string(reasoning, "reasoning", where).strip()
     if calls:
-        calls = _nested(calls, "tool_calls", where)
+        calls = nested(calls, "tool_calls", where)
         message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     return message
 

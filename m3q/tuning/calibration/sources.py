@@ -1,8 +1,9 @@
 """From what the user named, or did not, to a sample of each source."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +13,7 @@ from m3q.errors import InputError
 from m3q.tuning.calibration.corpus import corpus_samples
 from m3q.tuning.calibration.files import SUFFIXES, data_files, read_rows, suffix_of
 from m3q.tuning.calibration.hub import Dataset, fetch, parse_dataset
+from m3q.tuning.calibration.rows import Row
 from m3q.tuning.calibration.sampling import CHARS_PER_TOKEN, Request, Sample, draw
 
 DEFAULT_MIX = (
@@ -40,9 +42,43 @@ def locate(spec: str) -> Path | Dataset:
         raise InputError(f"{spec[:200]} cannot be read: {error.strerror}. Check the path.") from None
     if not looks_local and (dataset := parse_dataset(spec)):
         return dataset
+    if address := re.match(r"\w+:/", spec):  # the rest may hold a password
+        raise InputError(f"{address[0]}/… is an address. Download the file, or name the dataset as owner/name.")
     raise InputError(
         f"{spec or repr(spec)}: no such file or folder. Check the path; a dataset is named owner/name[:config][:split]."
     )
+
+
+def first_rows(spec: str, tokens: int) -> Iterator[Row | None]:
+    """A source's rows in order. Of a dataset, only enough are fetched to give that many tokens."""
+    place = locate(spec)
+    if isinstance(place, Path):
+        for path in _files(place):
+            yield from read_rows(path)
+        return
+    with TemporaryDirectory(prefix="m3q-text-") as folder:
+        chars = 2 * tokens * CHARS_PER_TOKEN
+        if isinstance(outcome := fetch([place], Path(folder), chars, chars)[place], str):
+            raise _unreadable(place, outcome)
+        try:
+            yield from read_rows(outcome)
+        except InputError as error:
+            raise _unreadable(place, _row_fault(error, outcome)) from None
+
+
+def _files(place: Path) -> list[Path]:
+    return data_files(place) if place.is_dir() else [place]
+
+
+def _unreadable(dataset: Dataset, reason: str) -> InputError:
+    return InputError(
+        f"{dataset}: no such file or folder, and it cannot be read as a dataset: {reason}. "
+        "Check the name (owner/name[:config][:split]) and your access, or give a local file."
+    )
+
+
+def _row_fault(error: InputError, copy: Path) -> str:
+    return str(error).replace(f"{copy}, line", "row").rstrip(".")
 
 
 def named_samples(
@@ -56,17 +92,13 @@ def named_samples(
     samples = []
     for place in places.values():
         if isinstance(place, Path):
-            files = data_files(place) if place.is_dir() else [place]
             # About a window of prose, so that most windows hold unbroken text.
-            rows = [read_rows(path, passage_chars=5 * request.length) for path in files]
+            rows = [read_rows(path, passage_chars=5 * request.length) for path in _files(place)]
             sample = draw(Path(os.path.abspath(place)).name, rows, request, counts)  # noqa: PTH100 (keeps links)
         else:
             fetched, failed = _dataset_samples([place], request, counts)
             if failed:
-                raise InputError(
-                    f"{place}: no such file or folder, and it cannot be read as a dataset: {failed[place]}. "
-                    "Check the name (owner/name[:config][:split]) and your access, or give a local file."
-                )
+                raise _unreadable(place, failed[place])
             sample = fetched[0]
         if not sample.row_count:
             raise InputError(f"{place} is empty. Give a source with text, or leave out --calib for the default.")
@@ -105,7 +137,7 @@ def _dataset_samples(
             try:
                 sample = draw(str(dataset), [read_rows(outcome)], request, counts)
             except InputError as error:
-                failed[dataset] = str(error).replace(f"{outcome}, line", "row").rstrip(".")
+                failed[dataset] = _row_fault(error, outcome)
                 continue
             if sample.row_count:
                 samples.append(replace(sample, weight=dataset.weight))

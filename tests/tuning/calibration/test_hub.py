@@ -6,11 +6,13 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from m3q.errors import InputError
+from m3q.eval.text import text_tokens
 from m3q.tuning.calibration import hub, sources
 from m3q.tuning.calibration.hub import Dataset, parse_dataset
 
@@ -158,3 +160,13 @@ def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl
 
     monkeypatch.setattr(sources, "DEFAULT_MIX", (mix[1], Dataset("gated/d", weight=2)))
     assert set(load(samples=32).sources) == {"acme/b:validation", "built-in corpus"}
+
+
+def test_text_for_evaluation_may_be_a_dataset(jsonl, tokenizer, local_hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    jsonl([{"input_ids": [9]}], "acme/a/train.jsonl")
+    jsonl([{"input_ids": [number] * 2} for number in range(99)], "acme/a/test.jsonl")
+    monkeypatch.setattr(sources, "locate", parse_dataset)  # or the folder would make this a mistyped path
+    assert text_tokens(Path("acme/a::test"), tokenizer, 5) == [0, 0, 1, 1, 2]
+    with pytest.raises(InputError, match=r"gated/d: .*HTTP 403"):
+        text_tokens(Path("gated/d"), tokenizer, 5)
