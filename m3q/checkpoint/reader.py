@@ -3,6 +3,8 @@
 import hashlib
 import json
 import math
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,8 +13,8 @@ from typing import Any
 
 import torch
 
-from m3q.checkpoint.header import StoredTensor, read_header
-from m3q.configs.stored import read_json
+from m3q.checkpoint.header import StoredTensor, read_header, require_plain_name
+from m3q.configs.stored import LFS_POINTER, read_json, require_fetched, require_small
 from m3q.errors import InputError
 from m3q.formats.spec import DTYPES, TensorSpec
 
@@ -21,10 +23,16 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 CPU = torch.device("cpu")
 
+MAX_TENSORS = 1_000_000  # M2 has 96,103
 STAGING_BYTES = 64 << 20
 _PIECE_ELEMENTS = 1 << 20  # small enough to stay in the cache between reading and writing
 _FINGERPRINT_BYTES = 1024
 _FINGERPRINT_FILES = ("tokenizer*", "chat_template*", "generation_config.json")
+# What m3q, transformers or vLLM reads beside the shards.
+_DESCRIPTIONS = re.compile(
+    r"(tokenizer|chat_template|vocab|merges|m3q-).*|.*(config|tokens|_map|\.safetensors\.index)\.json"
+)
+_BLOB = re.compile(r".*/blobs/([0-9a-f]{2}/)?[0-9a-f]{40,64}")
 
 HeaderReader = Callable[[Path], Mapping[str, StoredTensor]]
 
@@ -75,7 +83,51 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{folder} has no {CONFIG_FILE}, so it is not a checkpoint, or not a finished one. "
             "Give the folder that holds the model's config and its .safetensors files."
         )
-    return read_json(folder / CONFIG_FILE)
+    # Every command starts here, so these faults show before any long work.
+    for path in sorted(folder.iterdir()):
+        if _DESCRIPTIONS.fullmatch(path.name) and path.is_file():
+            require_content(require_small(_require_own(path, folder)))
+    config = read_json(folder / CONFIG_FILE)
+    _require_inert(config)
+    return config
+
+
+def is_own(path: Path, folder: Path) -> bool:
+    """False if a link leads out of the checkpoint, to a file that might be private and end up in a published output."""
+    real, home = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
+    if real.is_relative_to(home):  # .git/config may hold a token
+        return real == home / path.relative_to(folder) or not any(
+            p.startswith(".") for p in real.relative_to(home).parts
+        )
+    # The hub's cache links to blobs. They are named by their hashes, so no stranger can guess at one.
+    is_in_snapshot = any(part.name == "snapshots" and real.parent == part.with_name("blobs") for part in home.parents)
+    return is_in_snapshot or bool(_BLOB.fullmatch(real.as_posix()))
+
+
+def require_content(path: Path) -> None:
+    with path.open("rb") as file:
+        require_fetched(file.read(len(LFS_POINTER)), path)
+
+
+def _require_own(path: Path, folder: Path) -> Path:
+    if not is_own(path, folder):
+        raise InputError(
+            f"{path} is a link that points outside its folder, to {os.path.realpath(path)!r}. "
+            "If you made that link, put the file itself or a hard link (`ln -L`) in its place."
+        )
+    return path
+
+
+def _require_inert(value: Any, key: str = "") -> None:
+    # transformers downloads and imports an `attn_implementation` of the form owner/name, and asks nobody.
+    if "_implementation" in key and "/" in str(value):
+        raise InputError(f"{CONFIG_FILE} has {key!a:.60}: {value!a:.80}, which would download and run code. Remove it.")
+    if key == "quantization_config":  # its names are printed
+        if r"\n" in json.dumps(value).replace(r"\\", ""):
+            raise InputError(f"{CONFIG_FILE} has a name with a line break in {key}. Do not trust this checkpoint.")
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            _require_inert(item, name)
 
 
 def read_tensor(tensor: StoredTensor, device: torch.device = CPU, index: int | None = None) -> torch.Tensor:
@@ -114,9 +166,15 @@ def read_index(folder: Path) -> dict[str, str]:
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
         raise InputError(f"{index} has no usable weight_map. Download it again.")
+    if len(shard_of) > MAX_TENSORS:
+        raise InputError(f"{index} lists more than the limit of {MAX_TENSORS:,} tensors. Download it again.")
+    for name in shard_of:
+        require_plain_name(name, index)
     for shard in sorted(set(shard_of.values())):
+        require_plain_name(shard, index)
         if Path(shard).is_absolute() or ".." in Path(shard).parts:
             raise InputError(f"{index} points outside its folder, to {shard}. Do not trust this checkpoint.")
+        _require_own(folder / shard, folder)
     return shard_of
 
 
@@ -125,7 +183,7 @@ def _read_headers(folder: Path, header_of: HeaderReader) -> dict[str, StoredTens
     if (folder / INDEX_FILE).exists():
         return _read_indexed(folder, header_of)
     if header_of is not read_header or (folder / SINGLE_SHARD).exists():
-        return dict(header_of(folder / SINGLE_SHARD))
+        return dict(header_of(_require_own(folder / SINGLE_SHARD, folder)))
     raise InputError(
         f"{folder} has neither {INDEX_FILE} nor {SINGLE_SHARD}. Download the model's safetensors files; "
         "m3q does not load pickled weights (.bin, .pt)."

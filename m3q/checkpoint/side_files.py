@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, Checkpoint
+from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, Checkpoint, is_own, require_content
 from m3q.configs.manifest import MANIFEST_FILE, WORK_FOLDER
-from m3q.configs.stored import replacing
+from m3q.configs.stored import MAX_NESTING, replacing, too_deep
 from m3q.errors import InputError
 
 FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".bin.index.json")
@@ -35,11 +35,14 @@ class SideFiles:
         kept, left_out = {}, {}
         for path in sorted(set(_walk(folder)) - model_files):
             name = path.relative_to(folder).as_posix()
-            if reason := _reason_to_leave(path, name, reserved):
+            if "\n" in name:
+                left_out[ascii(name)] = "a name with a line break"
+            elif reason := _reason_to_leave(path, folder, name, reserved):
                 left_out[name] = reason
             elif not os.access(path, os.R_OK):
                 raise InputError(f"{path} cannot be read. Restore it, or remove it from the source.")
             else:
+                require_content(path)
                 kept[name] = name
         return cls(folder, kept, left_out)
 
@@ -64,13 +67,15 @@ class SideFiles:
                     shutil.copyfileobj(original, copy)
 
 
-def _walk(folder: Path) -> list[Path]:
+def _walk(folder: Path, depth: int = 0) -> list[Path]:
     """Files, and in place of its contents each folder that must not be entered."""
+    if depth > MAX_NESTING:
+        raise too_deep(str(folder))
     found = []
     for path in folder.iterdir():
         if path.name not in _HOUSEKEEPING:
             enter = path.is_dir() and not path.is_symlink() and not _is_output(path)
-            found += _walk(path) if enter else [path]
+            found += _walk(path, depth + 1) if enter else [path]
     return found
 
 
@@ -78,11 +83,13 @@ def _is_output(folder: Path) -> bool:
     return (folder / MANIFEST_FILE).exists() or (folder / WORK_FOLDER).exists()
 
 
-def _reason_to_leave(path: Path, name: str, reserved: Collection[str]) -> str | None:
+def _reason_to_leave(path: Path, folder: Path, name: str, reserved: Collection[str]) -> str | None:
     if path.is_dir():
         return "another m3q output" if _is_output(path) else "a link to a folder"
     if not path.is_file():
         return "a broken link or a special file"
+    if not is_own(path, folder):
+        return "a link to a file outside the checkpoint"
     if name in reserved:
         return "describes the source, and not this output"
     if name in _SOURCE_QUANTIZATION:

@@ -1,5 +1,6 @@
 """What an output checkpoint says about how it was made."""
 
+import os
 import platform
 from collections import Counter
 from contextlib import suppress
@@ -9,14 +10,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from m3q import __version__
-from m3q.configs.stored import StoredFormat
+from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
 from m3q.errors import InputError
 
-MANIFEST_FORMAT = StoredFormat("m3q-manifest", 1)
+MANIFEST_FORMAT = StoredFormat("m3q-manifest", 1, MAX_JSON_VALUES)
 MANIFEST_FILE = "m3q-manifest.json"
 PLAN_FILE = "m3q-plan.json"
 MEASUREMENT_FILE = "m3q-measurement.json"
 WORK_FOLDER = ".m3q-work"
+_RESTORE = "Restore it, or choose another folder."
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,49 @@ class Manifest:
     def load(cls, path: Path) -> "Manifest":
         try:
             manifest = cls(**MANIFEST_FORMAT.read(path))
-            names = [PurePosixPath(name) for name in manifest.files]
         except TypeError as error:
-            raise InputError(f"{path} is damaged ({error}). Restore it, or choose another folder.") from error
+            raise InputError(f"{path} is damaged ({error!a:.200}). {_RESTORE}") from error
+        if field := next((name for name, is_sound in manifest._soundness().items() if not is_sound), None):
+            raise InputError(f"{path} is damaged, in its {field}. {_RESTORE}")
         # --overwrite deletes the files listed here.
-        if any(name.is_absolute() or ".." in name.parts for name in names):
-            raise InputError(f"{path} lists a file outside its folder. Do not trust this checkpoint.")
+        home = os.path.realpath(path.parent)
+        for name in map(PurePosixPath, manifest.files):
+            if ".." in name.parts or not Path(os.path.realpath(home / name.parent)).is_relative_to(home):
+                raise InputError(f"{path} lists a file outside its folder. Do not trust this checkpoint.")
         return manifest
+
+    def _soundness(self) -> dict[str, bool]:
+        """A manifest comes with a checkpoint, and its values are printed in commands and in the model card."""
+        conversion, data = self.conversion or {}, self.calibration
+        return {
+            "source": _has(self.source, name=str, total_bytes=int)
+            and _are_names([self.source["name"], self.source.get("revision") or ""])
+            and not self.source["name"].startswith("-"),
+            "settings": _has(self.settings),
+            "calibration": data is None
+            or (_has(data, samples=int, seq_len=int, sources=list) and _are(data["sources"], str)),
+            "sizes": _are([self.expert_bits, self.stored_bits, self.total_bytes], int | float),
+            "layers": _has(self.layers)
+            and all(
+                _has(layer) and all(_are(layer.get(key, []), int) for key in ("gate_up_bits", "down_bits", "tokens"))
+                for layer in self.layers.values()
+            ),
+            "left_out": _has(self.left_out) and _are_names([*self.left_out, *self.left_out.values()]),
+            "files": _are_names(self.files),
+            "conversion": _has(conversion) and all(_has(conversion.get(key, {})) for key in ("from", "made_with")),
+        }
+
+
+def _has(value: Any, **kinds: type) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), kind) for key, kind in kinds.items())
+
+
+def _are(values: Any, kind: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(value, kind) for value in values)
+
+
+def _are_names(values: Any) -> bool:
+    return _are(values, str) and not any("\n" in value or "\0" in value for value in values)
 
 
 def library_versions(*others: str) -> dict[str, str]:

@@ -1,15 +1,16 @@
 """What each expert's matrices would cost at each width."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from m3q.configs.scheme import WIDTHS
-from m3q.configs.stored import StoredFormat
+from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
 from m3q.errors import InputError
 
-MEASUREMENT_FORMAT = StoredFormat("m3q-measurement", 1)
+MEASUREMENT_FORMAT = StoredFormat("m3q-measurement", 1, MAX_JSON_VALUES)
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,13 @@ class LayerCosts:
     tokens: list[int]
     gate_up: list[list[float]]
     down: list[list[float]]
+
+    @property
+    def is_whole(self) -> bool:
+        rows = self.gate_up + self.down
+        return len(self.tokens) == len(self.gate_up) == len(self.down) and all(
+            len(row) == len(WIDTHS) and all(map(math.isfinite, row)) for row in rows
+        )
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Measurement:
         content = MEASUREMENT_FORMAT.read(path)
         try:
             layers = {int(index): LayerCosts(**costs) for index, costs in content["layers"].items()}
+            if odd := [index for index, costs in layers.items() if not costs.is_whole]:
+                raise ValueError(f"layer {odd[0]} lacks a finite cost for some expert and width")
             return cls(content["made_from"], layers)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged ({error!r}). Delete it to measure again.") from error
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error!r:.200}). Delete it to measure again.") from error

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
+from m3q.checkpoint.reader import is_own
 from m3q.configs.card import SCORES_HEADING, code_span
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.units import size_text
@@ -70,7 +71,7 @@ def _is_recipe(key: str, value: object) -> bool:
 
 
 def _licence_fields(card: Path) -> dict[str, str]:
-    if not card.is_file():
+    if not card.is_file() or not is_own(card, card.parent):
         return {}
     with card.open(encoding="utf-8", errors="replace") as file:
         front = _FRONT_MATTER.match(file.read(1 << 20))

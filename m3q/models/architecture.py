@@ -12,7 +12,22 @@ from m3q.models.indexer import Indexer
 from m3q.models.roles import DOWN, GATE, UP, Kind, Role
 
 # Well above MiniMax's 62 layers and 256 experts; they keep a damaged config from exhausting memory.
-_LIMITS = {"num_hidden_layers": 512, "num_local_experts": 1024}
+_LIMITS = {
+    "num_hidden_layers": 512,
+    "num_local_experts": 1024,
+    "num_attention_heads": 1024,
+    "head_dim": 4096,
+    "vocab_size": 2**22,
+    "max_position_embeddings": 2**30,
+}
+# A size, and another that cannot be larger.
+_PARTS = {
+    "num_local_experts": "num_experts_per_tok",
+    "head_dim": "rotary_dim",
+    "num_attention_heads": "num_key_value_heads",
+}
+_MAX_WIDTH = 2**18  # for every other size
+_MAX_EXPERTS = 2**16  # in all layers together
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,13 @@ class Architecture:
     indexer: Indexer | None = None
     routed_gain: float = 1.0  # what the weighted sum of experts is multiplied by on its way to the residual
     logit_divisor: float = 1.0
+
+    def __post_init__(self) -> None:
+        if len(self.moe_layers) * self.experts > _MAX_EXPERTS:
+            raise InputError(
+                f"config.json has {len(self.moe_layers)} layers of {self.experts} experts (num_local_experts), "
+                f"more than the limit of {_MAX_EXPERTS:,} in all. Restore the model's own config."
+            )
 
     @property
     def layer_expert_weights(self) -> int:
@@ -89,25 +111,26 @@ def section(config: Mapping[str, Any], key: str, default: Mapping[str, Any]) -> 
 
 
 def size_field(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if not isinstance(value, int) or not 0 < value <= _LIMITS.get(key, value):
-        bound = f" up to {_LIMITS[key]}" if key in _LIMITS else ""
+    value, limit = default if config.get(key) is None else config[key], _LIMITS.get(key, _MAX_WIDTH)
+    if type(value) is not int or not 0 < value <= limit:
         raise InputError(
-            f"config.json needs a positive whole number{bound} for {key}, and has {value!r}. "
+            f"config.json needs a positive whole number up to {limit} for {key}, and has {value!r:.40}. "
             "Restore the model's own config."
         )
+    if (part := _PARTS.get(key)) and size_field(config, part, value) > value:
+        raise InputError(f"config.json has {part} {config[part]}, but {key} {value}. Restore the model's own config.")
     return value
 
 
 def number_field(config: Mapping[str, Any], key: str, default: float) -> float:
     value = config.get(key, default)
-    if not isinstance(value, int | float) or not value > 0:
+    if not isinstance(value, int | float) or not 0 < value < 1e30:
         raise InputError(
-            f"config.json needs a positive number for {key}, and has {value!r}. Restore the model's own config."
+            f"config.json needs a positive number for {key}, and has {value!r:.40}. Restore the model's own config."
         )
     return float(value)
 
 
 def require_silu(config: Mapping[str, Any]) -> None:
     if (name := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise InputError(f"config.json has hidden_act {name!r}, and m3q runs this family with silu only.")
+        raise InputError(f"config.json has hidden_act {name!r:.40}, and m3q runs this family with silu only.")

@@ -49,6 +49,9 @@ def layer_flags(text: Config) -> tuple[list[int], list[int]]:
 
 def indexer_sizes(text: Config) -> dict[str, int]:
     sparse = section(text, "sparse_attention_config", {})
+    for place, key in ((sparse, "sparse_local_block"), (text, "index_local_blocks")):
+        if place.get(key) != 0:  # the one size that may be zero
+            size_field(place, key, 1)
     return {key: size_field(sparse, key, size_field(text, *resaved)) for key, resaved in _INDEXER_SIZES.items()}
 
 
