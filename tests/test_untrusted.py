@@ -102,7 +102,7 @@ def test_every_command_refuses_by_name_and_leaves_nothing(editable, tmp_path, me
 
 def test_index_with_too_many_tensors_is_refused(trained, monkeypatch):
     monkeypatch.setattr("m3q.checkpoint.reader.MAX_TENSORS", 10)
-    assert "more than the limit of 10 tensors" in runs.command("inspect", trained("m2"), status=2).stderr
+    assert "index.json holds more than the limit of 10" in runs.command("inspect", trained("m2"), status=2).stderr
 
 
 class Marker:

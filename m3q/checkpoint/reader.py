@@ -163,11 +163,9 @@ def are_equal(narrower: StoredTensor, other: StoredTensor) -> bool:
 def read_index(folder: Path) -> dict[str, str]:
     """Each tensor's shard."""
     index = folder / INDEX_FILE
-    shard_of = read_json(index).get("weight_map")
+    shard_of = read_json(index, most_values=MAX_TENSORS).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
         raise InputError(f"{index} has no usable weight_map. Download it again.")
-    if len(shard_of) > MAX_TENSORS:
-        raise InputError(f"{index} lists more than the limit of {MAX_TENSORS:,} tensors. Download it again.")
     for name in shard_of:
         require_plain_name(name, index)
     for shard in sorted(set(shard_of.values())):

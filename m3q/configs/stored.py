@@ -86,8 +86,8 @@ def require_small(path: Path, most_bytes: int = MAX_JSON_BYTES) -> Path:
     return path
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(require_small(path).read_bytes(), str(path))
+def read_json(path: Path, most_values: float = MAX_JSON_VALUES) -> dict[str, Any]:
+    return parse_json(require_small(path).read_bytes(), str(path), most_values)
 
 
 def digest(*parts: Any) -> str:
@@ -121,7 +121,7 @@ class StoredFormat:
         write_json(path, {"format": self.name, "version": self.version, **content})
 
     def read(self, path: Path) -> dict[str, Any]:
-        return self.content_of(parse_json(require_small(path).read_bytes(), str(path), self.most_values), path)
+        return self.content_of(read_json(path, self.most_values), path)
 
     def content_of(self, content: dict[str, Any], path: Path) -> dict[str, Any]:
         """Without the format and the version, which must be readable."""
