@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install -q --no-compile
 TORCH := torch==2.13.0
 VLLM_VERSIONS := 0.33.0 0.35.0
+PACKAGE := -e .
 
-.PHONY: demo test test-vllm lint format
+.PHONY: demo test test-vllm test-install lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/m3q quantize --bits 3.2 -o demo-output
@@ -22,6 +23,10 @@ test-vllm:
 test-vllm-%:
 	$(MAKE) VENV=.venv-vllm-$* VLLM=$* .venv-vllm-$*/.installed-vllm
 	.venv-vllm-$*/bin/python -m pytest -q tests/vllm
+
+# A wheel, and the committed tree through git, each in a new environment, alone and beside vLLM.
+test-install: $(VENV)/.installed-dev
+	M3Q_TEST_INSTALL=1 $(BIN)/pytest -q tests/install
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -46,7 +51,7 @@ $(VENV)/.torch:
 	touch $@
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/.torch
-	$(INSTALL) -e .
+	$(INSTALL) $(PACKAGE)
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
@@ -56,5 +61,5 @@ $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
 $(VENV)/.installed-vllm: pyproject.toml tests/vllm/kernels/pyproject.toml tests/vllm/requirements.py | $(VENV)/.torch
 	$(INSTALL) --no-deps vllm==$(VLLM)
 	$(BIN)/python tests/vllm/requirements.py > $(VENV)/vllm-requirements.txt
-	$(INSTALL) --no-warn-conflicts $(TORCH) pytest -r $(VENV)/vllm-requirements.txt -e . -e tests/vllm/kernels
+	$(INSTALL) --no-warn-conflicts $(TORCH) pytest -r $(VENV)/vllm-requirements.txt $(PACKAGE) -e tests/vllm/kernels
 	touch $@

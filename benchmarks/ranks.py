@@ -12,7 +12,7 @@ from benchmarks import scoring
 from benchmarks.texts import MODEL, calibration_windows, test_windows, write_windows
 from benchmarks.watch import watch
 from m3q.checkpoint.source import Source
-from m3q.configs.progress import Quiet
+from m3q.configs.progress import QUIET
 from m3q.models.model import Model
 from m3q.rehearsal.excerpt import write_excerpt
 
@@ -26,7 +26,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     with tempfile.TemporaryDirectory() as name:
         source, rows = Path(name, "source"), Path(name, "windows.jsonl")
-        write_excerpt(Model.load(Source.locate(MODEL)), args.layers, source, Quiet())
+        write_excerpt(Model.load(Source.locate(MODEL)), args.layers, source, QUIET)
         write_windows(rows, calibration_windows(tokenizer, args.data))
         results = {}
         for count in args.ranks:

@@ -8,6 +8,7 @@ from m3q import __version__
 from m3q.cli.convert import convert
 from m3q.cli.eval import evaluate
 from m3q.cli.inspect import inspect
+from m3q.cli.outcome import Command
 from m3q.cli.plan import plan
 from m3q.cli.quantize import quantize
 from m3q.cli.serve import serve
@@ -16,7 +17,7 @@ from m3q.configs.torchrun import torchrun_place
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (plan, quantize, convert, evaluate, serve, verify, inspect):
-    app.command("eval" if command is evaluate else None)(command)
+    app.command("eval" if command is evaluate else None, cls=Command)(command)
 
 
 def _show_version(asked: bool) -> None:

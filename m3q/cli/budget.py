@@ -1,17 +1,13 @@
 """The flags of a budget, which `plan` and `quantize` share."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
-from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Budget, Mix
-from m3q.configs.paths import user_path
+from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Mix
 from m3q.configs.serve import Cache
-from m3q.configs.units import parse_count, parse_size
 
 _budget, _serving, _widths = (partial(Option, rich_help_panel=name) for name in ("Budget", "With --gpus", "Widths"))
 
@@ -33,14 +29,3 @@ GroupSize = Annotated[
     int | None, _widths(help="Inputs that share a scale: 32, 64 or 128.", show_default=str(DEFAULT_GROUP_SIZE))
 ]
 MixFlag = Annotated[Mix, _widths(help="Choose widths for each expert, or one for each layer.")]
-
-
-def budget_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    """From a command's arguments, which are named as `Budget`'s fields are."""
-    parsers: dict[str, Callable[[Any], Any]] = {
-        "size": partial(parse_size, flag="--size"),
-        "context": partial(parse_count, flag="--context"),
-        "plan": user_path,
-    }
-    values = {field.name: given[field.name] for field in fields(Budget)}
-    return values | {name: parse(values[name]) for name, parse in parsers.items() if values[name] is not None}

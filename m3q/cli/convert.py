@@ -1,17 +1,17 @@
 """`m3q convert`: its flags and its summary."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from m3q import api
 from m3q.cli import options
 from m3q.cli.outcome import Outcome, conclude
-from m3q.cli.summary import note_lines, size_data, size_lines
+from m3q.cli.summary import note_lines, size_lines
 from m3q.cli.terminal import Terminal
 from m3q.configs.conversion import Activations, Conversion, DenseFormat, Dialect, RouterDtype, Target
-from m3q.configs.manifest import Manifest
+from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.units import duration_text
 
 
@@ -42,52 +42,19 @@ def convert(
     debug: options.DebugFlag = False,
 ) -> None:
     """Write a checkpoint in a format that a server reads, and verify it. After an interruption, it goes on."""
+    settings = options.flags_for(Conversion, locals())
 
     def work(terminal: Terminal) -> Outcome:
-        started = time.monotonic()
-        conversion = Conversion(
-            target=target,
-            dialect=dialect,
-            activations=activations,
-            dense_format=dense_format,
-            router_dtype=router_dtype,
-            text_only=text_only,
-            link=link,
-            calib=tuple(calib or ()),
-            samples=samples,
-            seq_len=seq_len,
-            effort=effort,
-            device=device,
-            max_memory=options.optional_size(max_memory, "--max-memory"),
-            seed=seed,
-        )
-        if not conversion.scheme and (calib or samples or seq_len or effort):
-            terminal.say(f"{target} rounds nothing, so the calibration and effort flags have no effect.")
         name = options.given_or_latest(checkpoint, terminal, prefer_unconverted=True)
-        from m3q.convert.run import convert as run
-
-        return _summary(
-            *run(name, conversion, output, overwrite=overwrite, progress=terminal), time.monotonic() - started
-        )
+        found = api.convert(name, output=output, overwrite=overwrite, progress=terminal, **settings)
+        manifest = Manifest.load(Path(found["output"], MANIFEST_FILE))
+        lines = [
+            f"Finished {found['output']} in {duration_text(found['seconds'])}, and verified its weights and config.",
+            f"  Format   {found['format']}",
+            *size_lines(manifest),
+            *note_lines(manifest, found["notes"]),
+            f"Next: {found['next']}",
+        ]
+        return Outcome(found, "\n".join(lines))
 
     conclude(work, as_json=as_json, debug=debug, runs_layers=target in (Target.NVFP4, Target.MXFP4))
-
-
-def _summary(folder: Path, manifest: Manifest, seconds: float) -> Outcome:
-    from m3q.convert.card import serve_command
-
-    record = manifest.conversion or {}
-    command = serve_command(str(folder), record["serve_flags"])
-    lines = [
-        f"Finished {folder} in {duration_text(seconds)}, and verified its weights and config.",
-        f"  Format   {record['format']}",
-        *size_lines(manifest),
-        *note_lines(manifest, record["notes"]),
-        f"Next: {command}",
-    ]
-    data = {"target": manifest.settings["target"], **size_data(folder, manifest), "seconds": seconds, "next": command}
-    data |= {key: record[key] for key in ("quant_method", "format", "needs_plugin", "notes")}
-    for key in ("routing_choices", "routing_changed"):
-        if counts := [layer[key] for layer in manifest.layers.values() if key in layer]:
-            data[key] = sum(counts)
-    return Outcome(data | {"left_out": manifest.left_out}, "\n".join(lines))

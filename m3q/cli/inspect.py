@@ -1,16 +1,13 @@
 """`m3q inspect`: its tables."""
 
-from dataclasses import asdict
 from itertools import groupby
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
 
+from m3q import api
 from m3q.cli import options
 from m3q.cli.outcome import Outcome, conclude
 from m3q.cli.terminal import Terminal
 from m3q.configs.units import size_text
-
-if TYPE_CHECKING:
-    from m3q.convert.inspect import Inspection
 
 
 def inspect(
@@ -19,16 +16,13 @@ def inspect(
     """Show a checkpoint's family, layout, bytes by role and widths by layer, from its headers alone."""
 
     def work(terminal: Terminal) -> Outcome:
-        name = options.given_or_latest(checkpoint, terminal)
-        from m3q.convert.inspect import inspect as run
-
-        found = run(name)
-        return Outcome({"checkpoint": name, **asdict(found)}, "\n".join([name, *_lines(found)]))
+        found = api.inspect(options.given_or_latest(checkpoint, terminal))
+        return Outcome(found, "\n".join([found["checkpoint"], *_lines(SimpleNamespace(**found))]))
 
     conclude(work, as_json=as_json, debug=debug)
 
 
-def _lines(found: "Inspection") -> list[str]:
+def _lines(found: SimpleNamespace) -> list[str]:
     lines = [
         f"  Family   {found.family}",
         f"  Layout   {found.layout}; {found.quant_method or 'no quantization_config'}",
@@ -41,7 +35,7 @@ def _lines(found: "Inspection") -> list[str]:
         formats = ", ".join(found.formats_by_role.get(role, []))
         lines.append(f"  {role:<19}{size_text(size):>10}{size / found.total_bytes:>8.1%}  {formats}".rstrip())
     lines += ["", f"  {'Layers':<9}{'Dense bits':<12}{'Expert bits':<13}Share of expert weights at each width"]
-    for widths, alike in groupby(found.layers, key=found.layers.__getitem__):
+    for widths, alike in groupby(found.layers, key=lambda layer: SimpleNamespace(**found.layers[layer])):
         first, *rest = alike
         span, dense = f"{first}-{rest[-1]}" if rest else str(first), ", ".join(map(str, widths.dense_bits))
         mean = f"{widths.expert_bits:.3f}" if widths.expert_bits else "none"

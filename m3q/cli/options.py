@@ -1,6 +1,8 @@
 """Arguments and flags that several commands share."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -8,7 +10,6 @@ from m3q.cli.terminal import Terminal
 from m3q.configs.effort import Effort
 from m3q.configs.outputs import latest_output
 from m3q.configs.recipe import DEMO_MODEL
-from m3q.configs.units import parse_size
 
 Checkpoint = Annotated[
     str | None,
@@ -44,8 +45,9 @@ def given_or_demo(source: str | None, terminal: Terminal) -> str:
     return DEMO_MODEL if source is None else source
 
 
-def optional_size(text: str | None, flag: str) -> int | None:
-    return None if text is None else parse_size(text, flag)
+def flags_for(kind: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that are fields of a settings class."""
+    return {field.name: arguments[field.name] for field in fields(kind)}
 
 
 def given_or_latest(checkpoint: str | None, terminal: Terminal, *, prefer_unconverted: bool = False) -> str:

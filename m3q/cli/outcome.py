@@ -11,8 +11,9 @@ from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
 import typer
+from typer.core import TyperCommand
 
-from m3q.cli.terminal import Terminal, printable
+from m3q.cli.terminal import Terminal, printable, redacted
 from m3q.configs.torchrun import is_follower, torchrun_place
 from m3q.errors import GO_ON, CheckError, InputError, RunError
 
@@ -47,7 +48,7 @@ def conclude(
         status, message = _explain(error)
         terminal.say(f"error: {message}")
         if as_json and not is_follower():
-            print(json.dumps({"error": message}))
+            print(json.dumps({"error": redacted(message)}))
         raise typer.Exit(status) from error
     finally:
         gc.set_threshold(*thresholds)
@@ -83,3 +84,16 @@ def _explain(error: BaseException) -> tuple[int, str]:
             f"Out of memory. Stop other jobs, or start over with a lower --samples or --seq-len. {GO_ON}",
         )
     return FAILED, f"{type(error).__name__}: {error}\n{GO_ON} Add --debug to see the traceback."
+
+
+class Command(TyperCommand):
+    """With --json, a flag that does not parse gives its one object too."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        as_json = "--json" in args
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # click's UsageError, which some releases of typer keep private
+            if as_json and hasattr(error, "format_message"):
+                print(json.dumps({"error": redacted(error.format_message())}))
+            raise

@@ -1,11 +1,11 @@
 """`m3q plan`: its flags and its tables."""
 
-import shlex
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from m3q import api
 from m3q.cli import budget as flags
 from m3q.cli import options
 from m3q.cli.outcome import FAILED, Outcome, conclude
@@ -13,7 +13,6 @@ from m3q.cli.summary import table_lines
 from m3q.cli.terminal import Terminal
 from m3q.configs.budget import Budget, Mix
 from m3q.configs.gpus import GIB
-from m3q.configs.paths import user_path
 from m3q.configs.serve import Cache
 from m3q.configs.units import duration_text, size_text
 
@@ -44,31 +43,14 @@ def plan(
     debug: options.DebugFlag = False,
 ) -> None:
     """Show what fits a size or a set of GPUs, from a config alone. Exits with 1 if nothing does."""
-    given = locals()
+    settings = options.flags_for(Budget, locals())
 
     def work(terminal: Terminal) -> Outcome:
-        budget, name = Budget(**flags.budget_fields(given)), options.given_or_demo(source, terminal)
-        from m3q.plan.run import plan as run
-
-        found = run(
-            name, budget, *(path and user_path(path) for path in (output, measurement, plot)), progress=terminal
-        )
-        found["commands"] = _commands(found, budget)
+        name = options.given_or_demo(source, terminal)
+        found = api.plan(name, output=output, measurement=measurement, plot=plot, progress=terminal, **settings)
         return Outcome(found, "\n".join(_lines(found)), 0 if found["fits"] else FAILED)
 
     conclude(work, as_json=as_json, debug=debug)
-
-
-def _commands(found: dict[str, Any], budget: Budget) -> dict[str, str]:
-    folder = f"{PurePath(found['source']).name}-{found['bits']:.4g}bit"
-    kept = {"--plan": budget.plan, "--dense-bits": budget.dense_bits, "--group-size": budget.group_size}
-    widths = {"--plan": found["output"]} if found["output"] else {"--bits": found["bits"], **kept}
-    widths["--mix"] = budget.mix if budget.mix is Mix.LAYER else None
-    words = [str(word) for pair in widths.items() if pair[1] for word in pair]
-    return {
-        "quantize": shlex.join(["m3q", "quantize", found["source"], *words, "-o", folder]),
-        "serve": shlex.join(["vllm", "serve", folder, *found["serve_flags"]]),
-    }
 
 
 def _gib(count: int) -> str:

@@ -1,27 +1,22 @@
 """`m3q quantize`: its flags and its summary."""
 
-import shlex
-import time
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from m3q import api
 from m3q.cli import budget as flags
 from m3q.cli import options
 from m3q.cli.outcome import Outcome, conclude
-from m3q.cli.rehearsal import rehearsal_summary
-from m3q.cli.summary import note_lines, size_data, size_lines
+from m3q.cli.summary import note_lines, size_lines
 from m3q.cli.terminal import Terminal
 from m3q.configs.budget import Mix
-from m3q.configs.manifest import Manifest
-from m3q.configs.paths import user_path
-from m3q.configs.recipe import Engine, Recipe, parse_devices
+from m3q.configs.manifest import MANIFEST_FILE, Manifest
+from m3q.configs.recipe import Engine, Recipe
 from m3q.configs.serve import Cache
-from m3q.configs.torchrun import is_follower, torchrun_place
-from m3q.configs.units import duration_text
-from m3q.errors import InputError
+from m3q.configs.units import duration_text, size_text
 
 _scale = partial(Option, rich_help_panel="At full size")
 
@@ -62,52 +57,37 @@ def quantize(
     debug: options.DebugFlag = False,
 ) -> None:
     """Quantize a checkpoint's experts to a mean width. After an interruption, the same command goes on."""
-    given = locals()
+    settings = options.flags_for(Recipe, locals())
 
     def work(terminal: Terminal) -> Outcome | None:
-        started = time.monotonic()
-        recipe = Recipe(
-            **flags.budget_fields(given),
-            calib=tuple(calib or ()),
-            samples=samples,
-            seq_len=seq_len,
-            effort=effort,
-            engine=engine,
-            device=device,
-            devices=parse_devices(devices) if devices is not None else (),
-            max_memory=options.optional_size(max_memory, "--max-memory"),
-            max_disk=options.optional_size(max_disk, "--max-disk"),
-            lora=lora and user_path(lora),
-            reuses_measurement=not fresh,
-            seed=seed,
-        )
-        if rehearse and torchrun_place():
-            raise InputError("--rehearse works on one machine. Run it without torchrun, with --devices.")
-        if is_follower():
-            from m3q.quantize.follower import follow_torchrun
-
-            follow_torchrun(recipe.own_device)
-            return None
+        run = api.rehearse if rehearse else api.quantize
         name = options.given_or_demo(source, terminal)
-        if rehearse:
-            from m3q.rehearsal.run import rehearse as try_out
-
-            return rehearsal_summary(try_out(name, recipe, output, overwrite=overwrite, progress=terminal))
-        from m3q.quantize.run import quantize as run
-
-        folder, manifest = run(name, recipe, output, overwrite=overwrite, progress=terminal)
-        return _summary(folder, manifest, time.monotonic() - started)
+        found = run(name, output=output, overwrite=overwrite, progress=terminal, **settings)
+        return Outcome(found, "\n".join((_forecast if rehearse else _summary)(found))) if found else None
 
     conclude(work, as_json=as_json, debug=debug, runs_layers=True)
 
 
-def _summary(folder: Path, manifest: Manifest, seconds: float) -> Outcome:
-    next_command = f"m3q convert {shlex.quote(str(folder))} --target vllm-native"
-    lines = [
-        f"Finished {folder} in {duration_text(seconds)}.",
+def _summary(found: dict[str, Any]) -> list[str]:
+    manifest = Manifest.load(Path(found["output"], MANIFEST_FILE))
+    return [
+        f"Finished {found['output']} in {duration_text(found['seconds'])}.",
         *size_lines(manifest),
         *note_lines(manifest),
-        f"Next: {next_command}",
+        f"Next: {found['next']}",
         "(Or `m3q serve` it as it is. Without m3q's plugin, vLLM misreads this folder.)",
     ]
-    return Outcome(size_data(folder, manifest) | {"seconds": seconds, "next": next_command}, "\n".join(lines))
+
+
+def _forecast(found: dict[str, Any]) -> list[str]:
+    work, reading = duration_text(found["seconds"]), duration_text(found["read_seconds"])
+    rate = size_text(found["read_bytes_per_second"])
+    return [
+        f"Quantized, converted and verified {found['rehearsed_layers']} of {found['layers']} layers in "
+        f"{duration_text(found['rehearsal_seconds'])}, and kept nothing. The full run:",
+        f"  Size     {size_text(found['total_bytes'])}, with experts at {found['expert_bits']:.3f} bits",
+        f"  Time     about {work}, by extrapolation",
+        f"  Reading  up to {reading} at the {rate}/s seen here, partly during that time",
+        *(f"  Warning  {warning}" for warning in found["warnings"]),
+        "Next: the same command without --rehearse.",
+    ]

@@ -9,11 +9,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from m3q import api
 from m3q.cli import options
 from m3q.cli.outcome import Outcome, conclude
 from m3q.cli.terminal import Terminal
-from m3q.configs.paths import user_path
-from m3q.configs.serve import Cache
+from m3q.configs.serve import Cache, ServeSettings
 from m3q.errors import InputError
 
 
@@ -23,7 +23,7 @@ def serve(
         Argument(metavar="[CKPT] [-- VLLM ARGUMENTS]", help="A folder or hub id. vLLM's arguments override m3q's."),
     ] = None,
     only_print: Annotated[bool, Option("--print", help="Show the command, and start nothing.")] = False,
-    gpus: Annotated[int | None, Option(min=1, help="How many GPUs to use.", show_default="all")] = None,
+    gpus: Annotated[int | None, Option(help="How many GPUs to use.", show_default="all")] = None,
     cache: Annotated[Cache, Option(help="For the KV and indexer caches. auto is fp8 if memory is short.")] = Cache.AUTO,
     bits: Annotated[float | None, Option(help="Round an unquantized or FP8 checkpoint on load, to this mean.")] = None,
     plan: Annotated[Path | None, Option(help="The same, with the widths of this plan file.")] = None,
@@ -33,23 +33,20 @@ def serve(
     debug: options.DebugFlag = False,
 ) -> None:
     """Start `vllm serve` with the right settings for a checkpoint. It listens on 127.0.0.1 unless given --host."""
+    settings = options.flags_for(ServeSettings, locals())
 
     def work(terminal: Terminal) -> Outcome:
         passed = list(words or ())
         name = options.given_or_latest(passed.pop(0) if passed and not passed[0].startswith("-") else None, terminal)
         program = None if only_print else _vllm_program()
-        from m3q.loaders.command import serve_command
-        from m3q.sizing.hardware import visible_gpus
-
-        asked = {"bits": bits, "plan": plan and str(user_path(plan).resolve()), "dense_bits": dense_bits}
-        rounding = {key: value for key, value in (asked | {"group_size": group_size}).items() if value is not None}
-        command, notes = serve_command(name, visible_gpus(gpus), cache, rounding, passed)
-        for note in notes:
+        found = api.serve_command(name, vllm_args=passed, **settings)
+        command = found["command"]
+        for note in found["notes"]:
             terminal.say(note)
         if program:
             terminal.say(shlex.join(command))
             os.execv(program, command)
-        return Outcome({"command": command, "notes": notes}, shlex.join(command))
+        return Outcome(found, shlex.join(command))
 
     conclude(work, as_json=as_json, debug=debug)
 

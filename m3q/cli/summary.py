@@ -1,8 +1,6 @@
 """What several commands say of their results."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.units import size_text
@@ -25,16 +23,6 @@ def note_lines(manifest: Manifest, notes: Sequence[str] = ()) -> list[str]:
             f"Left out of the source, for the reasons in {MANIFEST_FILE}: {'; '.join(list(manifest.left_out)[:8])}."
         )
     return [f"  Note     {note}" for note in notes]
-
-
-def size_data(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    return {
-        "output": str(folder),
-        "expert_bits": manifest.expert_bits,
-        "stored_bits": manifest.stored_bits,
-        "total_bytes": manifest.total_bytes,
-        "unreached_experts": manifest.unreached_experts(),
-    }
 
 
 def table_lines(rows: Sequence[Sequence[str]], left: int) -> list[str]:

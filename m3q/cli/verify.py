@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from m3q import api
 from m3q.cli import options
 from m3q.cli.outcome import FAILED, Outcome, conclude
 from m3q.cli.terminal import Terminal
@@ -26,22 +27,17 @@ def verify(
 
     def work(terminal: Terminal) -> Outcome:
         name = options.given_or_latest(checkpoint, terminal)
-        from m3q.convert.verify import verify as run
-
-        found = run(name, source, headers_only=headers_only, progress=terminal)
-        lines = [f"problem: {problem}" for problem in found.problems[:_LINES_SHOWN]]
-        if hidden := len(found.problems[_LINES_SHOWN:]):
+        found = api.verify(name, source=source, headers_only=headers_only, progress=terminal)
+        lines = [f"problem: {problem}" for problem in found["problems"][:_LINES_SHOWN]]
+        if hidden := len(found["problems"][_LINES_SHOWN:]):
             lines.append(f"...and {hidden:,} more, which --json lists.")
-        lines += [f"warning: {warning}" for warning in found.warnings]
-        if found.problems:
+        lines += [f"warning: {warning}" for warning in found["warnings"]]
+        if not found["ok"]:
             lines.append(f"{name} failed. Do not serve it.")
-        elif found.plugin_reason:
-            lines.append(f"{name} passed. It needs m3q's vLLM plugin: {found.plugin_reason}.")
+        elif found["needs_plugin"]:
+            lines.append(f"{name} passed. It needs m3q's vLLM plugin: {found['plugin_reason']}.")
         else:
             lines.append(f"{name} passed. vLLM serves it with no plugin.")
-        data = {"checkpoint": name, "ok": not found.problems, "problems": found.problems, "warnings": found.warnings}
-        return Outcome(
-            data | {"needs_plugin": bool(found.plugin_reason)}, "\n".join(lines), FAILED if found.problems else 0
-        )
+        return Outcome(found, "\n".join(lines), 0 if found["ok"] else FAILED)
 
     conclude(work, as_json=as_json, debug=debug)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
 from m3q.configs.serve import Cache
+from m3q.configs.settings import Bytes, Tokens
 from m3q.errors import InputError
 
 DEFAULT_DENSE_BITS = 8
@@ -23,9 +24,9 @@ class Budget:
     """None leaves a setting to the plan file, or to its default. Every limit that is given holds."""
 
     bits: float | None = None
-    size: int | None = None  # bytes
+    size: Bytes | None = None
     gpus: str | None = None
-    context: int | None = None
+    context: Tokens | None = None
     concurrency: int = 1
     cache: Cache = Cache.BF16
     indexer_cache: Cache | None = None

@@ -11,9 +11,12 @@ class Progress(Protocol):
         """Yield the steps. `total` also counts those that an earlier run finished."""
 
 
-class Quiet:
+class _Quiet:
     def say(self, text: str) -> None:
         pass
 
     def track(self, title: str, steps: Sequence[int], total: int) -> Iterator[int]:
         return iter(steps)
+
+
+QUIET = _Quiet()

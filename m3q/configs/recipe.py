@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
 from m3q.configs.budget import Budget
 from m3q.configs.effort import Effort
+from m3q.configs.settings import Bytes
 from m3q.configs.torchrun import torchrun_place
 from m3q.configs.units import size_text
 from m3q.errors import InputError
@@ -19,6 +21,18 @@ class Engine(StrEnum):
     AUTO_ROUND = "auto-round"
 
 
+def _parse_devices(text: str, flag: str) -> tuple[str, ...]:
+    """From "0,1", "0-3" or "cuda:0 cuda:1". A device that is named twice gets two ranks."""
+    names: list[str] = []
+    for word in re.split(r"[\s,;]+", text.strip(" ,;").lower()):
+        found = re.fullmatch(r"(?:cuda:)?(\d{1,3})(?:-(\d{1,3}))?", word)
+        numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
+        if not numbers and word != "cpu":
+            raise InputError(f"{flag} is {text!r}. Give the GPUs' numbers, such as 0,1 or 0-7.")
+        names += [f"cuda:{number}" for number in numbers] or [word]
+    return tuple(names)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TuningRecipe:
     """What every command that rounds weights takes. None leaves a setting to the effort or the device."""
@@ -28,7 +42,7 @@ class TuningRecipe:
     seq_len: int | None = None
     effort: Effort | None = None
     device: str = "auto"
-    max_memory: int | None = None  # bytes of the device
+    max_memory: Bytes | None = None  # of the device
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -43,9 +57,9 @@ class TuningRecipe:
 class Recipe(TuningRecipe, Budget):
     engine: Engine = Engine.M3Q
     lora: Path | None = None
-    devices: tuple[str, ...] = ()  # one for each rank on this machine
-    max_disk: int | None = None  # bytes for the weights of a source on the hub
-    reuses_measurement: bool = True
+    devices: Annotated[tuple[str, ...], _parse_devices] = ()  # one for each rank on this machine
+    max_disk: Bytes | None = None  # for the weights of a source on the hub
+    fresh: bool = False  # no cached measurement is used or kept
 
     def __post_init__(self) -> None:
         TuningRecipe.__post_init__(self)
@@ -80,15 +94,3 @@ class Recipe(TuningRecipe, Budget):
             return f"{self.bits:g}bit"
         limit = self.gpus or (size_text(self.size) if self.size else "planned")
         return re.sub(r"[^\w.-]", "", limit.replace("×", "x").replace("*", "x"))
-
-
-def parse_devices(text: str) -> tuple[str, ...]:
-    """From "0,1", "0-3" or "cuda:0 cuda:1". A device that is named twice gets two ranks."""
-    names: list[str] = []
-    for word in re.split(r"[\s,;]+", text.strip(" ,;").lower()):
-        found = re.fullmatch(r"(?:cuda:)?(\d{1,3})(?:-(\d{1,3}))?", word)
-        numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
-        if not numbers and word != "cpu":
-            raise InputError(f"--devices is {text!r}. Give the GPUs' numbers, such as 0,1 or 0-7.")
-        names += [f"cuda:{number}" for number in numbers] or [word]
-    return tuple(names)

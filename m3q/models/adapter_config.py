@@ -1,5 +1,6 @@
 """What PEFT's adapter_config.json says about how an adapter is merged."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -35,7 +36,9 @@ class AdapterConfig:
                 f"{path} has {key} {value!r:.40}, which m3q does not merge. Merge it with PEFT, then quantize."
             )
         alpha, patterns = config.get("lora_alpha"), config.get("alpha_pattern") or {}
-        if not isinstance(patterns, dict) or not all(isinstance(n, int | float) for n in (alpha, *patterns.values())):
+        if not isinstance(patterns, dict) or not all(
+            isinstance(n, int | float) and math.isfinite(n) for n in (alpha, *patterns.values())
+        ):
             raise InputError(f"{path} needs numbers for lora_alpha and in alpha_pattern. Save the adapter again.")
         release = tuple(map(int, re.findall(r"\d{1,6}", str(config.get("peft_version")))[:2]))
         is_rank_stabilized, is_dora = bool(config.get("use_rslora")), bool(config.get("use_dora"))

@@ -39,7 +39,7 @@ class Skeleton:
         self._model = model
         try:
             with init_empty_weights(include_buffers=False):
-                self._frame = model.family.skeleton(copy.deepcopy(model.checkpoint.config), length).eval()
+                self._frame = model.family.skeleton(_plain_attention(model.checkpoint.config), length).eval()
         except Exception as error:  # transformers' validation raises many unrelated types
             raise InputError(f"transformers refuses config.json ({error}). Restore the model's own.") from error
         self._frame.set_attn_implementation(attention)
@@ -62,3 +62,12 @@ class Skeleton:
         norm = copy.deepcopy(self._norm)
         norm.load_state_dict({"weight": gain}, assign=True)
         return Head(norm.requires_grad_(False), weight, self._model.architecture.logit_divisor)
+
+
+def _plain_attention(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy. For an attention that it lacks, transformers would fetch a kernel from the hub and run it."""
+    return {
+        key: _plain_attention(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in config.items()
+        if not key.endswith(("attn_implementation", "experts_implementation"))
+    }

@@ -1,13 +1,14 @@
 """`m3q plan`, from the top."""
 
+import shlex
 from dataclasses import asdict
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from m3q.checkpoint.reader import read_config
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import require_outside
-from m3q.configs.budget import Budget
+from m3q.configs.budget import Budget, Mix
 from m3q.configs.manifest import Manifest
 from m3q.configs.plan import PLAN_FORMAT
 from m3q.configs.progress import Progress
@@ -46,7 +47,10 @@ def plan(
         "bits": problem.bits,
     }
     result |= {"advice": None if result["fits"] else shortfall(problem), "widths": chosen.width_shares()}
-    result |= {"gpus": problem.gpus and {**asdict(problem.gpus), **asdict(problem.load)}}
+    result |= {
+        "gpus": problem.gpus and {**asdict(problem.gpus), **asdict(problem.load)},
+        "expert_bits": chosen.expert_bits,
+    }
     result |= {"alternatives": _alternatives(problem), "quantizing": quantizing_needs(build, config)}
     if manifest:  # its config describes the output, and not the source
         result["quantizing"] |= {"source_bytes": (size := manifest.source["total_bytes"]), "read_bytes": 3 * size}
@@ -74,7 +78,20 @@ def plan(
     )
     if plot:
         save_plot(plot, result["curve"], build.total_bytes, result["predicted_loss"])
-    return result | {"output": str(output) if output and result["fits"] else None, "plot": plot and str(plot)}
+    result |= {"output": str(output) if output and result["fits"] else None, "plot": plot and str(plot)}
+    return result | {"commands": _commands(result, budget)}
+
+
+def _commands(found: dict[str, Any], budget: Budget) -> dict[str, str]:
+    folder = f"{PurePath(found['source']).name}-{found['bits']:.4g}bit"
+    kept = {"--plan": budget.plan, "--dense-bits": budget.dense_bits, "--group-size": budget.group_size}
+    widths = {"--plan": found["output"]} if found["output"] else {"--bits": found["bits"], **kept}
+    widths["--mix"] = budget.mix if budget.mix is Mix.LAYER else None
+    words = [str(word) for pair in widths.items() if pair[1] for word in pair]
+    return {
+        "quantize": shlex.join(["m3q", "quantize", found["source"], *words, "-o", folder]),
+        "serve": shlex.join(["vllm", "serve", folder, *found["serve_flags"]]),
+    }
 
 
 def _require_replaceable(path: Path, source: Source) -> None:

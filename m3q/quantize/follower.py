@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import torch
 
-from m3q.configs.progress import Quiet
+from m3q.configs.progress import QUIET
 from m3q.quantize.passes import Order, run_passes
 from m3q.ranks.joining import assembled, follow_leader
 from m3q.ranks.team import Team
@@ -23,7 +23,7 @@ def _follow(team: Team, device_name: str) -> None:
     while order := team.told(ask):
         order = order.on_this_rank(device_name)
         with order.streamed(team) as stream:
-            run_passes(order, stream, TeamStore(None, stream.team), _leaders_own, Quiet())
+            run_passes(order, stream, TeamStore(None, stream.team), _leaders_own, QUIET)
 
 
 def _leaders_own(*_: object) -> NoReturn:

@@ -11,10 +11,14 @@ from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Recipe
+from m3q.configs.scheme import Number
 from m3q.configs.stored import digest
 from m3q.errors import InputError
+from m3q.models.adapter import Adapter
+from m3q.models.survey import Survey
 from m3q.quantize.passes import Order
 from m3q.sizing.advice import shortfall
+from m3q.sizing.build import Blueprint
 from m3q.sizing.problem import Problem
 from m3q.tuning.device import require_visible
 from m3q.tuning.job import TuningJob
@@ -26,6 +30,7 @@ class Job:
     recipe: Recipe
     tuning: TuningJob
     problem: Problem
+    survey: Survey
     settings: dict[str, Any]  # everything that decides the output's bytes; work is resumed only if these match
 
     @property
@@ -40,7 +45,7 @@ class Job:
 
     @property
     def measure_cache(self) -> MeasureCache | None:
-        if not len(self.measured_windows) or not self.recipe.reuses_measurement:
+        if not len(self.measured_windows) or self.recipe.fresh:
             return None
         return MeasureCache(self.tuning.architecture, __version__, self.measured_from, self.settings["device"])
 
@@ -51,11 +56,11 @@ class Job:
 
 
 def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress) -> Job:
-    problem = Problem.of(read_config(source.folder), recipe)
-    if not problem.fits(problem.at(problem.bits)):
-        raise InputError(shortfall(problem))
+    problem = _fitting(Problem.of(read_config(source.folder), recipe))
     for name in recipe.devices:
         require_visible(name)
+    survey = _sound_survey(source)  # before the calibration data, which may take minutes to fetch
+    problem = _fitting(replace(problem, model=Blueprint.surveyed(survey)))
     own = replace(recipe, device=recipe.own_device, devices=())
     tuning, file = TuningJob.prepare(source, own, work, progress, engine=recipe.engine), problem.file
     pins = sorted(file.pinned.items()), sorted(file.dense_pins.items())
@@ -68,4 +73,23 @@ def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress
         "plan": digest(pins) if any(pins) else None,
         **tuning.settings,
     }
-    return Job(recipe, tuning, problem, settings)
+    return Job(recipe, tuning, problem, survey, settings)
+
+
+def _fitting(problem: Problem) -> Problem:
+    if not problem.fits(problem.at(problem.bits)):
+        raise InputError(shortfall(problem))
+    return problem
+
+
+def _sound_survey(source: Source) -> Survey:
+    survey = Survey.open(source)
+    for weight in survey.inventory.require_sound().weights.values():
+        if weight.scheme.number is Number.INTEGER:
+            raise InputError(
+                f"{weight.module} is already packed as integers, and rounding twice adds the errors up. "
+                "Quantize the original checkpoint."
+            )
+    if source.adapter:
+        Adapter.open(source.adapter, survey.family, survey.architecture, survey.inventory, survey.specs)
+    return survey

@@ -2,10 +2,8 @@
 
 from m3q.checkpoint.work import WorkFolder
 from m3q.configs.progress import Progress
-from m3q.configs.scheme import Number
 from m3q.configs.units import size_text
 from m3q.errors import InputError
-from m3q.models.adapter import Adapter
 from m3q.models.survey import Survey
 from m3q.quantize.job import Job
 from m3q.tuning.resources import require_room
@@ -13,19 +11,10 @@ from m3q.tuning.resources import require_room
 
 def require_feasible(job: Job, work: WorkFolder, progress: Progress) -> None:
     source, recipe = job.tuning.source, job.recipe
-    survey = Survey.open(source)
-    for weight in survey.inventory.require_sound().weights.values():
-        if weight.scheme.number is Number.INTEGER:
-            raise InputError(
-                f"{weight.module} is already packed as integers, and rounding twice adds the errors up. "
-                "Quantize the original checkpoint."
-            )
-    if source.adapter:
-        Adapter.open(source.adapter, survey.family, survey.architecture, survey.inventory, survey.specs)
     if recipe.max_disk and source.is_complete():
         progress.say(f"{source.name} is on the disk already, so --max-disk has no effect.")
     elif recipe.max_disk:
-        _check_spool(survey, recipe.max_disk, recipe.ranks_here, progress)
+        _check_spool(job.survey, recipe.max_disk, recipe.ranks_here, progress)
     size = job.problem.at(job.problem.bits).total_bytes
     require_room(job.tuning, job.measured_windows, size, work, job.settings, recipe.max_disk, recipe.ranks_here)
 

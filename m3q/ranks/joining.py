@@ -22,6 +22,7 @@ from m3q.ranks.team import ALONE, ENDLESS, RankLost, Team
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _FAULT, _READY = "fault", "ready"
+_LEAVING_SECONDS = 20  # NCCL may wait for a rank that is gone
 
 
 @contextmanager
@@ -71,8 +72,9 @@ def _joined(store: Any, team: Team) -> Iterator[Team]:
                 store.set(_FAULT, json.dumps([isinstance(error, InputError), f"Rank {team.rank} stopped. {cause}"]))
             raise
         finally:
-            if team.is_leader:  # which may go on to lead another team
-                dist.destroy_process_group()
+            leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
+            leaving.start()
+            leaving.join(_LEAVING_SECONDS)
 
 
 def _reported_fault(store: Any) -> Exception | None:

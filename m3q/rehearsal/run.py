@@ -17,11 +17,11 @@ from m3q.convert.verify import verify
 from m3q.errors import CheckError
 from m3q.models.model import Model
 from m3q.quantize.job import Job, prepare
-from m3q.quantize.output import Output
 from m3q.quantize.preflight import require_feasible
 from m3q.quantize.run import quantize
 from m3q.rehearsal.excerpt import write_excerpt
 from m3q.rehearsal.stopwatch import Stopwatch
+from m3q.sizing.build import Build
 
 _MOE_LAYERS = 2
 _SCRATCH = "rehearsal"
@@ -53,7 +53,7 @@ def _rehearse(job: Job, scratch: Path, progress: Progress) -> dict[str, Any]:
     with spooled(source, job.recipe.max_disk or _SPOOL_BYTES) as checkpoint:
         model, reading = Model.of(checkpoint, source.adapter), Stopwatch(progress)
         read_rate = write_excerpt(model, layers, scratch / "source", progress) / reading.seconds
-    whole = Output(model, job.problem.plan())
+    whole = Build.planned(job.problem.model, job.problem.plan())
 
     recipe, quantizing = _recipe_for_excerpt(job, layers, scratch), Stopwatch(progress)
     quantized, _ = quantize(str(scratch / "source"), recipe, scratch / "quantized", progress=quantizing)
@@ -67,7 +67,7 @@ def _rehearse(job: Job, scratch: Path, progress: Progress) -> dict[str, Any]:
     return {
         "rehearsed_layers": layers,
         "layers": architecture.layers,
-        "expert_bits": whole.plan.expert_bits,
+        "expert_bits": whole.expert_bits,
         "stored_bits": whole.stored_bits,
         "total_bytes": whole.total_bytes,
         "seconds": seconds,
@@ -93,4 +93,4 @@ def _recipe_for_excerpt(job: Job, layers: int, scratch: Path) -> Recipe:
             "".join(json.dumps({"input_ids": ids}) + "\n" for ids in windows.tolist())
         )
         changes |= {"calib": (str(scratch / "windows.jsonl"),), "samples": len(windows), "seq_len": windows.shape[1]}
-    return replace(job.recipe, **changes, lora=None, max_disk=None, reuses_measurement=False)
+    return replace(job.recipe, **changes, lora=None, max_disk=None, fresh=True)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from m3q.configs.plan import Plan
@@ -11,11 +11,12 @@ from m3q.configs.scheme import PLAIN, Number, Scheme
 from m3q.models.architecture import Architecture, section
 from m3q.models.family import Family
 from m3q.models.planned import dense_schemes
-from m3q.models.roles import Kind, Role
+from m3q.models.roles import DENSE_KINDS, Kind, Role
 from m3q.models.survey import Survey
 from m3q.models.table import served_family
 
 _NVFP4_SCALARS = 8  # a global scale and an input scale, for each matrix
+_ROUNDED = DENSE_KINDS | {Kind.EXPERT}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Blueprint:
     architecture: Architecture
     plain_bytes: int  # of an unquantized number
     tower_numbers: int
+    unforeseen_bytes: int = 0  # which only the headers show: a draft model, or tensors in a wider type
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Blueprint":
@@ -40,6 +42,16 @@ class Blueprint:
         has_tower = vision and family.serving.model_class != vision.text_only_class
         tower = sum(map(math.prod, vision.shapes(config).values())) if vision and has_tower else 0
         return cls(family, family.architecture(config), 4 if dtypes else 2, tower)
+
+    @classmethod
+    def surveyed(cls, survey: Survey) -> "Blueprint":
+        model = cls.of(survey.config)
+        foreseen = Build.uniform(model, PLAIN, {})
+        kept = {role: weight for role, weight in survey.inventory.weights.items() if role.kind not in _ROUNDED}
+        real = sum(survey.bytes_of(w) if w.scheme == PLAIN else 2 * math.prod(w.shape) for w in kept.values())
+        real += sum(survey.specs[name].nbytes for name in survey.inventory.passengers)
+        expected = sum(foreseen.weight_bytes(role) for role in kept if role in model.architecture.other_shapes)
+        return replace(model, unforeseen_bytes=round(real - expected - model.tower_numbers * model.plain_bytes))
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,7 @@ class Build:
         """Of the tensors. The shards' headers add about 130 bytes for each."""
         others = sum(map(self.weight_bytes, self.model.architecture.other_shapes))
         tower = self.model.tower_numbers * self.model.plain_bytes
-        return round(others + tower + sum(map(self.expert_bytes, self.layer_bits)))
+        return round(others + tower + self.model.unforeseen_bytes + sum(map(self.expert_bytes, self.layer_bits)))
 
 
 def _bytes(count: int, scheme: Scheme, bits: float, in_file: bool) -> float:

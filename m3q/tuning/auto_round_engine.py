@@ -23,7 +23,7 @@ BATCH_WINDOWS = 8  # the library's default
 
 def require_auto_round() -> None:
     if find_spec("auto_round") is None:
-        raise InputError("--engine auto-round needs Intel's library. Run `pip install 'auto-round>=0.16.1,<0.17'`.")
+        raise InputError("--engine auto-round needs Intel's library. Run `pip install 'm3q[auto-round]'`.")
 
 
 def _linear(weight: torch.Tensor) -> nn.Linear:

@@ -1,7 +1,9 @@
 import json
+import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from m3q import __version__
@@ -33,3 +35,48 @@ def test_json_stdout_is_one_object_even_for_an_error(trained, tmp_path):
 def test_names_from_a_checkpoint_stay_text(editable, tmp_path):
     source = editable("m2", lambda tensors: tensors.update({"[red]\x1b[2J": torch.ones(1)}))
     assert r"[red]\x1b[2J" in runs.quantize(source, tmp_path / "out", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "words", [("--bits", "three"), ("--no-such-flag",), ("https://me:hunter22@host/x", "--bits", 3)]
+)
+def test_json_stdout_is_one_object_for_a_flag_that_does_not_parse_and_has_no_password(words):
+    error = json.loads(runs.command("plan", *words, "--json", status=2).stdout)["error"]
+    assert error and "hunter22" not in error
+
+
+def test_shell_completion_offers_commands_flags_and_choices():
+    def offered(line):
+        words = {"_M3Q_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(len(line.split()) - 1)}
+        return subprocess.check_output([sys.executable, "-m", "m3q"], env=os.environ | words, text=True).split()
+
+    assert offered("m3q qu") == ["quantize"]
+    assert offered("m3q quantize --max-") == ["--max-memory", "--max-disk"]
+    assert offered("m3q convert --target nv") == ["nvfp4"]
+
+
+@pytest.mark.parametrize(
+    ("words", "missing", "advice"),
+    [
+        (("quantize", "--bits", 3, "--engine", "auto-round"), "m3q.tuning.auto_round_engine.find_spec", "auto-round"),
+        (("serve",), "shutil.which", "vllm"),
+        (("eval", "--tasks", "needle", "--backend", "vllm"), "m3q.eval.backends.choice.find_spec", "vllm"),
+    ],
+)
+def test_missing_extra_names_its_install_command(trained, tmp_path, monkeypatch, words, missing, advice):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(missing, lambda *_, **__: None)
+    assert f"pip install 'm3q[{advice}]'" in runs.command(*words, trained("m2"), status=2).stderr
+
+
+def test_only_quantize_runs_under_torchrun(monkeypatch):
+    for name in (
+        "TORCHELASTIC_RUN_ID",
+        "WORLD_SIZE",
+        "RANK",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        "TORCHELASTIC_RESTART_COUNT",
+    ):
+        monkeypatch.setenv(name, "2")
+    assert "Only quantize" in runs.command("inspect", status=2).stderr

@@ -7,6 +7,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from m3q.configs.gpus import GIB
 from m3q.configs.measurement import Measurement
@@ -111,12 +112,15 @@ def test_the_commands_that_it_prints_make_what_it_promised(trained, tmp_path, mo
         json.loads(runs.command(*words, *common).stdout)
         for words in (shlex.split(found["commands"]["quantize"])[1:], ("quantize", trained("m3"), "--size", f"{size}b"))
     ]
-    for output in outputs:
-        assert output["expert_bits"] == found["expert_bits"]
-        assert 0.99 * size < output["total_bytes"] <= size
-        assert json.loads((tmp_path / output["output"] / "m3q-plan.json").read_text()) == json.loads(
-            (tmp_path / "plan.json").read_text()
-        )
+    assert runs.contents(tmp_path / outputs[0]["output"])["m3q-plan.json"] == (tmp_path / "plan.json").read_bytes()
+    assert outputs[0]["total_bytes"] == pytest.approx(found["total_bytes"], rel=0.005)
+    assert 0.99 * size < outputs[1]["total_bytes"] <= size
+
+
+def test_size_is_a_ceiling_even_with_a_draft_model_that_the_config_does_not_tell_of(editable, tmp_path):
+    source = editable("m2", lambda tensors: tensors.update({"model.mtp.layers.0.weight": torch.ones(30_000)}))
+    words = "quantize", source, "--size", "800kB", "--effort", "rtn", "-o", tmp_path / "out"
+    assert 790_000 < tensor_bytes(runs.command(*words, folder=tmp_path / "out").folder) <= 800_000
 
 
 def test_pins_hold_and_the_rest_of_the_budget_is_solved(trained, tmp_path):

@@ -217,8 +217,9 @@ def test_f16_source_keeps_its_type_where_it_is_not_packed(editable, tmp_path):
 def test_side_files_are_copied_or_listed_with_a_reason(editable, tmp_path):
     source = editable("m3")
     (source / "dspark").mkdir()
-    (tmp_path / "blob").write_text("terms")
-    (source / "LICENSE").symlink_to(tmp_path / "blob")  # as in the hub's cache
+    (blob := tmp_path / "blobs" / ("a" * 40)).parent.mkdir()
+    blob.write_text("terms")
+    (source / "LICENSE").symlink_to(blob)  # as in the hub's cache
     kept, left = ["dspark/config.json", "dspark/model.safetensors"], ["hf_quant_config.json", "pytorch_model.bin"]
     for name in kept + left:
         (source / name).write_text(name)

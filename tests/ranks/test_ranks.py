@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from m3q.ranks.team import Team
-from tests import runs
+from tests import runs, tiny
 
 STANDARD = ("--effort", "standard", "--dense-bits", 4, "--fresh")
 # Each rank notes the experts that it reads. The one named in STOP_RANK sends itself STOP_SIGNAL at the last layer.
@@ -157,5 +157,9 @@ def test_two_ranks_on_one_gpu_match_one(trained, launch, tmp_path):
     expected = runs.quantize(trained("m3"), tmp_path / "alone", *STANDARD, "--device", "cuda")
     run = launch("--device", "auto", "--devices", "0,0")
     assert run.status == 0, run.stderr
-    kls = [runs.kl_from_source(trained("m3"), each.folder) for each in (run, expected)]
+
+    def decoded(folder):
+        return tiny.read(runs.convert(folder, folder.with_name(f"{folder.name}-bf16"), "bf16").folder)
+
+    kls = [runs.kl_from_source(trained("m3"), each.folder, decoded) for each in (run, expected)]
     assert kls[0] == pytest.approx(kls[1], rel=0.2)

@@ -10,7 +10,7 @@ from m3q.sizing.solve import even_costs, solve
 
 def layer_costs(gate_up, down, tokens):
     curve = 4.0 ** -np.array(WIDTHS)
-    return LayerCosts(list(tokens), np.outer(gate_up, curve).tolist(), np.outer(down, curve).tolist())
+    return LayerCosts(list(map(int, tokens)), np.outer(gate_up, curve).tolist(), np.outer(down, curve).tolist())
 
 
 def random_costs(seed, layers, experts):

@@ -1,0 +1,159 @@
+"""m3q's commands as functions. These names, and no others in the package, are kept stable.
+
+`settings` are the command's flags, with underscores, as values or as the text that the flag takes. Each function
+returns what the command prints with `--json`. torch is imported when one is called.
+"""
+
+import json
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from m3q.configs.budget import Budget
+from m3q.configs.conversion import Conversion
+from m3q.configs.evaluation import Evaluation
+from m3q.configs.manifest import Manifest
+from m3q.configs.paths import user_path
+from m3q.configs.progress import QUIET, Progress
+from m3q.configs.recipe import Recipe
+from m3q.configs.serve import ServeSettings
+from m3q.configs.settings import settings_of
+from m3q.configs.torchrun import is_follower, torchrun_place
+from m3q.errors import InputError
+
+__all__ = [
+    *("plan", "quantize", "rehearse", "convert", "verify", "inspect", "evaluate", "serve_command"),
+    *("Progress", "InputError", "CheckError", "RunError"),
+]
+
+Place = str | Path  # a folder or file; for a checkpoint, also a hub id
+Result = dict[str, Any]
+
+
+def plan(
+    source: Place,
+    *,
+    output: Place | None = None,
+    measurement: Place | None = None,
+    plot: Place | None = None,
+    progress: Progress = QUIET,
+    **settings: Any,
+) -> Result:
+    budget = settings_of(Budget, settings)
+    from m3q.plan.run import plan as run
+
+    return _as_json(run(str(source), budget, _path(output), _path(measurement), _path(plot), progress=progress))
+
+
+def quantize(
+    source: Place, *, output: Place | None = None, overwrite: bool = False, progress: Progress = QUIET, **settings: Any
+) -> Result:
+    """Under torchrun every rank calls it, and all but rank 0 get an empty result."""
+    recipe, started = settings_of(Recipe, settings), time.monotonic()
+    from m3q.quantize.follower import follow_torchrun
+    from m3q.quantize.run import quantize as run
+
+    if is_follower():
+        follow_torchrun(recipe.own_device)
+        return {}
+    folder, manifest = run(str(source), recipe, _path(output), overwrite=overwrite, progress=progress)
+    return _written(folder, manifest, started, f"m3q convert {shlex.quote(str(folder))} --target vllm-native")
+
+
+def rehearse(
+    source: Place, *, output: Place | None = None, overwrite: bool = False, progress: Progress = QUIET, **settings: Any
+) -> Result:
+    """`m3q quantize --rehearse`."""
+    recipe = settings_of(Recipe, settings)
+    if torchrun_place():
+        raise InputError("--rehearse works on one machine. Run it without torchrun, with --devices.")
+    from m3q.rehearsal.run import rehearse as run
+
+    return run(str(source), recipe, _path(output), overwrite=overwrite, progress=progress)
+
+
+def convert(
+    checkpoint: Place,
+    *,
+    target: str,
+    output: Place | None = None,
+    overwrite: bool = False,
+    progress: Progress = QUIET,
+    **settings: Any,
+) -> Result:
+    conversion, started = settings_of(Conversion, settings | {"target": target}), time.monotonic()
+    if not conversion.scheme and (conversion.calib or conversion.samples or conversion.seq_len or conversion.effort):
+        progress.say(f"{target} rounds nothing, so the calibration and effort flags have no effect.")
+    from m3q.convert import card
+    from m3q.convert.run import convert as run
+
+    folder, manifest = run(str(checkpoint), conversion, _path(output), overwrite=overwrite, progress=progress)
+    record = manifest.conversion or {}
+    result = _written(folder, manifest, started, card.serve_command(str(folder), record["serve_flags"]))
+    result |= {key: record[key] for key in ("quant_method", "format", "needs_plugin", "notes")}
+    for key in ("routing_choices", "routing_changed"):
+        if counts := [layer[key] for layer in manifest.layers.values() if key in layer]:
+            result[key] = sum(counts)
+    return {"target": conversion.target.value, **result, "left_out": manifest.left_out}
+
+
+def verify(
+    checkpoint: Place, *, source: Place | None = None, headers_only: bool = False, progress: Progress = QUIET
+) -> Result:
+    """A checkpoint that fails raises nothing: see `ok`."""
+    from m3q.convert.verify import verify as run
+
+    found = run(str(checkpoint), None if source is None else str(source), headers_only=headers_only, progress=progress)
+    verdict = {"ok": not found.problems, "needs_plugin": bool(found.plugin_reason)}
+    return {"checkpoint": str(checkpoint), **verdict, **asdict(found)}
+
+
+def inspect(checkpoint: Place) -> Result:
+    from m3q.convert.inspect import inspect as run
+
+    return _as_json({"checkpoint": str(checkpoint), **asdict(run(str(checkpoint)))})
+
+
+def evaluate(
+    *checkpoints: Place,
+    tasks: str | Sequence[str],
+    output: Place | None = None,
+    progress: Progress = QUIET,
+    **settings: Any,
+) -> Result:
+    """`m3q eval`. A gate that fails raises nothing: see `ok`."""
+    evaluation = settings_of(Evaluation, settings | {"tasks": tasks})
+    if not checkpoints:
+        raise InputError("No checkpoint was given. Name a folder or hub id.")
+    from m3q.eval.run import evaluate as run
+
+    folder, report = run(list(map(str, checkpoints)), evaluation, _path(output), progress=progress)
+    return _as_json(report | {"output": str(folder)})
+
+
+def serve_command(checkpoint: Place, *, vllm_args: Sequence[str] = (), **settings: Any) -> Result:
+    """`m3q serve --print`."""
+    asked = settings_of(ServeSettings, settings)
+    from m3q.loaders.command import serve_command as run
+    from m3q.sizing.hardware import visible_gpus
+
+    command, notes = run(str(checkpoint), visible_gpus(asked.gpus), asked.cache, asked.rounding, list(vllm_args))
+    return {"command": command, "notes": notes}
+
+
+def _path(given: Place | None) -> Path | None:
+    return None if given is None else user_path(given)
+
+
+def _as_json(result: Result) -> Result:
+    """With text for keys and lists for tuples, as a program that reads `--json` has them."""
+    return json.loads(json.dumps(result))
+
+
+def _written(folder: Path, manifest: Manifest, started: float, next_command: str) -> Result:
+    sizes = {key: getattr(manifest, key) for key in ("expert_bits", "stored_bits", "total_bytes")}
+    more = {"unreached_experts": manifest.unreached_experts(), "seconds": time.monotonic() - started}
+    return {"output": str(folder), **sizes, **more, "next": next_command}
