@@ -9,6 +9,7 @@ from m3q.errors import InputError
 
 KL, NEEDLE = "kl", "needle"
 NO_REFERENCE = "none"
+_SECRET_FLAGS = ("--api-key", "--hf-token")
 
 
 class Backend(StrEnum):
@@ -66,6 +67,12 @@ class Evaluation:
             raise InputError("--backend api needs the server's address: --url http://HOST:8000/v1.")
         if self.url and self.backend not in (Backend.AUTO, Backend.API):
             raise InputError(f"--url names a server, and --backend {self.backend} would not use it. Drop one of them.")
+        if self.metric and self.tasks == (KL,):
+            raise InputError(f"--metric chooses among a task's scores, and {KL} is judged by its mean. Drop the flag.")
+        if (self.api_model and not self.url) or (self.reference_api_model and not self.reference_url):
+            raise InputError("--api-model needs --url, and --reference-api-model needs --reference-url.")
+        if any(word.replace("_", "-").startswith(_SECRET_FLAGS) for word in self.vllm_arguments):
+            raise InputError("--vllm-args are written to the report, so give no key there. The hub's goes in HF_TOKEN.")
         for flag, given, users in (
             ("--max-kl", self.max_kl, (KL,)),
             ("--seq-len", self.seq_len, (KL,)),

@@ -1,6 +1,6 @@
 """A candidate's marks beside the reference's, as the report has them, and the gate on the difference."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from m3q.errors import InputError
@@ -16,8 +16,8 @@ def compare(candidate: Graded, reference: Graded | None, main_metric: str | None
     """docs/eval.md describes each field."""
     theirs = reference.metrics if reference else {}
     metrics = {key: _paired(each, theirs.get(key)) for key, each in candidate.metrics.items()}
-    main = next((key for key in metrics if main_metric in (key, *key.split(","))), next(iter(metrics)))
-    result = {"metric": main, **metrics[main], "metrics": metrics}
+    main = next((key for key in metrics if _is_named(key, main_metric)), next(iter(metrics)))
+    result = {"metric": main, **metrics[main], "metrics": metrics, **candidate.prompting}
     if candidate.unfinished is not None:
         result["unfinished"] = {"candidate": candidate.unfinished, "reference": reference and reference.unfinished}
     return result
@@ -82,7 +82,11 @@ def gate_failure(task: str, result: dict[str, Any], max_drop: float) -> str | No
     return f"{task} dropped by {drop:.4g} in {result['metric']}, and --max-drop is {max_drop:g}."
 
 
-def require_metric(graded: dict[str, Graded], metric: str) -> None:
-    known = dict.fromkeys(key for each in graded.values() for key in each.metrics)
-    if not any(metric in (key, *key.split(",")) for key in known):
-        raise InputError(f"--metric is {metric}, and these tasks have: {'; '.join(known)}. The answers are kept.")
+def require_metric(metric: str, known: Collection[str]) -> None:
+    if not any(_is_named(key, metric) for key in known):
+        raise InputError(f"--metric is {metric}, and these tasks have: {'; '.join(known)}. Give one of them.")
+
+
+def _is_named(key: str, given: str | None) -> bool:
+    """In full, or by its metric, its filter or its first word."""
+    return given in (key, *key.split(","), key.split()[0])

@@ -13,6 +13,7 @@ from m3q.configs.progress import Progress
 from m3q.errors import InputError
 from m3q.eval.backends.choice import Answerer
 from m3q.eval.cache import first_day
+from m3q.eval.comparison import require_metric
 from m3q.eval.conversation import Conversation
 from m3q.eval.kl.task import KlTask
 from m3q.eval.report.card import add_scores, require_own_card
@@ -84,6 +85,8 @@ def _answer_and_grade(
     ]
     is_slow = device.type == "cpu" and any(answerer.backend is not Backend.API for answerer in answerers)
     suites = _suites(evaluation, conversation, is_slow)
+    if evaluation.metric:
+        require_metric(evaluation.metric, dict.fromkeys(name for suite in suites for name in suite.metric_names))
     questions = list(dict.fromkeys(question for suite in suites for question in suite.questions))
     for answerer in answerers:
         answerer.require_able(questions)

@@ -29,7 +29,7 @@ def flip_interval(gained: int, lost: int, count: int) -> Interval:
 
 
 def resampled_interval(metric: Metric, less: Metric | None = None) -> Interval | None:
-    """The bootstrap's, for a score or for its excess over another. None for a single sample."""
+    """The bootstrap's, for a score or for its excess over another. None where there is none to be had."""
     count = len(metric.items)
     if count < 2:
         return None
@@ -39,6 +39,11 @@ def resampled_interval(metric: Metric, less: Metric | None = None) -> Interval |
         return first - sum(rest)
 
     rounds = min(max(_RESAMPLED_ITEMS // count, _FEWEST_RESAMPLES), _MOST_RESAMPLES)
-    chance, shift = np.random.default_rng(0), metric.score - (less.score if less else 0) - value(range(count))
-    low, high = np.quantile([value(chance.integers(count, size=count).tolist()) for _ in range(rounds)], [0.025, 0.975])
-    return float(low + shift), float(high + shift)
+    chance = np.random.default_rng(0)
+    try:
+        shift = metric.score - (less.score if less else 0) - value(range(count))
+        values = [value(chance.integers(count, size=count).tolist()) + shift for _ in range(rounds)]
+    except Exception:  # a task's aggregate is a program, and may insist on each sample once, or on both classes
+        return None
+    low, high = np.quantile(values, [0.025, 0.975]).tolist()
+    return (low, high) if math.isfinite(high - low) else None

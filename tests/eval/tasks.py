@@ -7,6 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests import tiny
 
+THINKING = tiny.CHAT_TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
+
 
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)

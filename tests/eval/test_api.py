@@ -6,7 +6,11 @@ import threading
 from html.parser import HTMLParser
 
 import pytest
+from markdown_it import MarkdownIt
 
+from m3q.eval.comparison import compare
+from m3q.eval.report.card import add_scores
+from m3q.eval.tasks.graded import Graded, Metric
 from tests import runs, tiny
 from tests.eval import tasks
 
@@ -85,15 +89,16 @@ def test_interrupted_run_keeps_its_finished_samples(gsm8k, monkeypatch, tmp_path
 
 
 def test_passing_faults_and_time_outs_are_retried(gsm8k):
-    faults = iter(["slow", 429])
+    faults, is_over = iter(["slow", 429]), threading.Event()
 
     def respond(body):
         if (fault := next(faults, None)) == "slow":
-            threading.Event().wait(1.5)
+            is_over.wait()
         return (fault, {}) if fault == 429 else right_unless([])(body)
 
     with tasks.server(respond) as (url, seen):
         assert gsm8k(url, "--timeout", 0.7, count=1)["results"]["gsm8k"]["candidate"] == 1
+        is_over.set()
     assert len(seen) >= 4
 
 
@@ -103,7 +108,7 @@ def test_key_is_sent_and_never_written(gsm8k, tmp_path, monkeypatch):
         report = gsm8k(f"{url}?token={KEY}")
     with tasks.server(lambda body: (401, f"bad key {KEY}")) as (url, refused):
         error = gsm8k(url, count=1, status=2)["error"]
-    assert seen[0]["authorization"] == f"Bearer {KEY}" and len(refused) == 1 and "HTTP 401" in error
+    assert seen[0]["authorization"] == f"Bearer {KEY}" and len(refused) == 1 and "OPENAI_API_KEY" in error
     assert not any(
         KEY.encode() in text for text in [*runs.contents(tmp_path).values(), json.dumps([report, error]).encode()]
     )
@@ -119,6 +124,46 @@ def test_chat_endpoint_gets_messages_and_its_reasoning_is_kept_apart(gsm8k):
         result = gsm8k(f"{url}/chat/completions")["results"]["gsm8k"]
     assert seen[0]["path"] == "/v1/chat/completions"
     assert (result["candidate"], result["unfinished"]["candidate"]) == (5 / 6, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "finish_reason", "score"),
+    [({"reasoning": None}, "length", 0), ({}, "stop", 1)],
+    ids=["cut short on a server with no parser", "reasoning withheld"],
+)
+def test_chat_content_with_no_tags_counts_only_if_it_ended(gsm8k, editable, fields, finish_reason, score):
+    (reference := editable("m2")).joinpath("chat_template.jinja").write_text(tasks.THINKING)
+    choice = {"message": {"content": "#### 9", **fields}, "finish_reason": finish_reason}
+    with tasks.server(lambda _: (200, {"choices": [choice]})) as (url, _):
+        result = gsm8k(f"{url}/chat/completions", "--reference", reference, count=1)["results"]["gsm8k"]
+    assert (result["candidate"], result["unfinished"]["candidate"]) == (score, 1 - score)
+
+
+def test_chat_endpoint_is_refused_a_reply_that_is_begun_for_the_model(trained, tmp_path):
+    settings = {"output_type": "generate_until", "doc_to_choice": None, "doc_to_target": "text", "gen_prefix": "So"}
+    task = tasks.own_task(tmp_path, "begun", 1, metric_list=[{"metric": "exact_match"}], **settings)
+    with tasks.server(right_unless([])) as (url, seen):
+        found = runs.evaluate(trained("m2"), tmp_path / "out", task, "--url", f"{url}/chat/completions", status=2)
+    assert "ends in /v1" in found["error"] and not seen
+
+
+@pytest.mark.parametrize(("status", "advice"), [(400, "--max-tokens"), (404, "/chat/completions")])
+def test_refusal_by_the_server_comes_with_its_own_advice(gsm8k, status, advice):
+    with tasks.server(lambda _: (status, "no")) as (url, _):
+        assert advice in gsm8k(url, count=1, status=2)["error"]
+
+
+def test_metric_is_chosen_by_name_and_checked_before_any_request(gsm8k):
+    with tasks.server(right_unless([])) as (url, seen):
+        assert "exact_match,flexible-extract" in gsm8k(url, "--metric", "flexible", status=2)["error"] and not seen
+        assert gsm8k(url, "--metric", "numeric")["results"]["gsm8k"]["metric"] == "numeric (m3q's own)"
+
+
+def test_score_with_no_reference_shows_its_own_interval(trained, tmp_path):
+    flags = "--tasks", "gsm8k", "--data", tasks.gsm8k_folder(tmp_path / "data"), "--reference", "none"
+    with tasks.server(right_unless([])) as (url, _):
+        printed = runs.command("eval", trained("m2"), *flags, "--num-fewshot", 0, "--url", url, "-o", tmp_path / "out")
+    assert "1.000  0.610 to 1.000" in printed.stdout
 
 
 def test_page_is_self_contained_and_keeps_text_as_text(gsm8k, made, tmp_path):
@@ -148,10 +193,23 @@ def test_scores_join_the_model_card_once(gsm8k, made, tmp_path):
     folder = runs.convert(made("m2", "mixed"), tmp_path / "native").folder
     before = (folder / "README.md").read_text().partition("## Scores")[0]
     runs.evaluate(folder, tmp_path / "kl", "kl", "--limit", 1, "--seq-len", 32, "--update-card")
+    head, _, tail = (folder / "README.md").read_text().rpartition("|\n")
+    (folder / "README.md").write_text(f"{head}|\n\nThe owner's remark.\n{tail}")
     with tasks.server(right_unless([2])) as (url, _):
         for _ in range(2):
             gsm8k(url, "--update-card", checkpoint=folder)
     card = (folder / "README.md").read_text()
     assert card.startswith(before) and card.count("## Scores") == 1 and "None have been" not in card
     assert card.count("`exact_match,strict-match` | 6 | 1.000 | 0.833 | -0.167") == card.count("`mean KL`") == 1
+    assert "| 0-shot, chat |" in card and card.count("|\n\nThe owner's remark.\n") == 1
     runs.verify(folder)
+
+
+def test_names_stay_text_in_the_model_card(tmp_path):
+    name = "a`|\n# <img src=x> [b](c)"
+    result = compare(Graded({name: Metric.share([True])}, []), None, None)
+    for _ in range(2):
+        add_scores(tmp_path, {name: result}, {"name": name, "revision": "1"})
+    page = MarkdownIt().enable("table").render((tmp_path / "README.md").read_text())
+    assert {*re.findall(r"<(\w+)", page)} == {"h2", "p", "code", "table", "thead", "tbody", "tr", "th", "td"}
+    assert page.count("<td>") == page.count("<th>") and page.count("&lt;img src=x&gt; [b](c)</code>") == 3

@@ -86,22 +86,31 @@ def test_perplexity_task_has_a_resampled_interval(trained, made, tmp_path):
     assert result["interval"][0] < result["delta"] < result["interval"][1] and not result["higher_is_better"]
 
 
-@pytest.mark.parametrize("by_size", [True, False])
-def test_group_has_lm_evals_score_and_is_gated_as_a_whole(trained, made, tmp_path, by_size):
-    members = [tasks.own_task(tmp_path, name, count).stem for name, count in (("a", 5), ("b", 14))]
-    group = {
-        "group": "both",
-        "task": members,
-        "aggregate_metric_list": [{"metric": "acc_norm", "weight_by_size": by_size}],
+def test_groups_have_lm_evals_scores_and_only_the_outermost_is_judged(trained, made, tmp_path):
+    def group(name, members, by_size):
+        aggregate = [{"metric": "acc_norm", "weight_by_size": by_size}]
+        (path := tmp_path / f"{name}.yaml").write_text(
+            json.dumps({"group": name, "task": members, "aggregate_metric_list": aggregate})
+        )
+        return path
+
+    for name, count in {"a": 5, "b": 14, "c": 3}.items():
+        tasks.own_task(tmp_path, name, count)
+    group("inner", ["a", "b"], by_size=False)
+    report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", group("outer", ["inner", "c"], by_size=True))
+    expected = stock(trained("m2"), "outer", tmp_path)["results"]
+    assert {name: result["reference"] for name, result in report["results"].items() if name in ("inner", "outer")} == {
+        name: pytest.approx(expected[name]["acc_norm,none"]) for name in ("inner", "outer")
     }
-    (tmp_path / "both.yaml").write_text(json.dumps(group))
-    report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", tmp_path / "both.yaml")
-    result = report["results"]["both"]
-    assert result["reference"] == pytest.approx(
-        stock(trained("m2"), "both", tmp_path)["results"]["both"]["acc_norm,none"]
-    )
-    assert result["samples"] == 19 and len(report["results"]) == 3
-    assert [note.partition(":")[0] for note in report["notes"]] == ["both"]
+    assert report["results"]["outer"]["samples"] == 22 and len(report["results"]) == 5
+    assert [note.partition(":")[0] for note in report["notes"]] == ["outer"]
+
+
+def test_prompts_drawn_by_numpy_are_the_same_when_they_are_graded(trained, tmp_path):
+    task = tasks.own_task(tmp_path, "drawn", 2, doc_to_text="DRAWN")
+    task.write_text(task.read_text().replace('"DRAWN"', "!function drawn.text"))
+    (tmp_path / "drawn.py").write_text("import numpy\ndef text(row): return f'{numpy.random.randint(10**9)}'")
+    assert runs.evaluate(trained("m2"), tmp_path / "out", task)["results"]["drawn"]["samples"] == 2
 
 
 def test_tag_is_found_by_name_with_local_files_for_each_config(trained, tmp_path):

@@ -5,10 +5,12 @@ import shutil
 import pytest
 import torch
 
+from m3q.checkpoint.source import Source
 from m3q.eval import text
 from m3q.models.ragged import RaggedModel
 from m3q.tuning.calibration import corpus, shipped
 from tests import runs, tiny
+from tests.eval import tasks
 from tests.vllm.decoded import decoded_twin
 
 FLAGS = "--limit", 3, "--seq-len", 100  # M3's indexer keeps two blocks of seven
@@ -87,6 +89,21 @@ def test_bound_on_kl_is_a_gate(made, tmp_path):
     assert runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl", *FLAGS, "--max-kl", 1)["ok"]
 
 
+def test_notes_say_what_kl_ignores(made, tmp_path):
+    with tasks.server(lambda _: tasks.completion("")) as (url, _):
+        flags = "--limit", 1, "--seq-len", 16, "--context", 128, "--url", url, "--reference-url", url, "--max-drop", 0
+        report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl,needle", *flags)
+    assert report["ok"] and "ran in torch" in report["notes"][0] and "--max-kl does" in report["notes"][1]
+
+
+@pytest.mark.parametrize("task", ["kl", "needle"])
+def test_reference_too_large_to_download_is_refused_before_any_layer_runs(made, trained, tmp_path, monkeypatch, task):
+    candidate, reference = made("m2", "mixed"), trained("m2")
+    monkeypatch.setattr(Source, "missing_bytes", lambda self: 10**18 * (self.folder == reference))
+    monkeypatch.delattr(RaggedModel, "begin")
+    assert "more on the disk" in runs.evaluate(candidate, tmp_path / "out", task, status=2)["error"]
+
+
 def test_unquantized_checkpoint_is_its_own_reference(trained, tmp_path):
     report = runs.evaluate(trained("m3"), tmp_path / "out", "kl", "--limit", 1, "--seq-len", 32)
     assert report["results"]["kl"]["candidate"] == 0 and "indexer acts only past 32" in report["notes"][0]
@@ -111,6 +128,9 @@ def test_default_text_is_apart_from_the_default_calibration():
         (("--backend", "api"), "--url"),
         (("--context", 512), "--context is for needle"),
         (("--max-kl", "nan"), "--max-kl is nan"),
+        (("--metric", "p99"), "judged by its mean"),
+        (("--api-model", "name"), "needs --url"),
+        (("--vllm-args", "--hf_token=secret"), "HF_TOKEN"),
     ],
 )
 def test_bad_flags_are_refused_and_leave_nothing(made, tmp_path, flags, named):

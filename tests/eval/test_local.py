@@ -10,6 +10,7 @@ from m3q.checkpoint.source import Source
 from m3q.eval.backends.generation import generate
 from m3q.eval.backends.local import LocalModel
 from m3q.eval.backends.placement import Placement, place
+from m3q.eval.backends.server import gpu_setting
 from m3q.eval.conversation import Conversation
 from m3q.eval.questions import Prompt
 from m3q.models.model import Model
@@ -72,6 +73,11 @@ def test_auto_refuses_to_generate_from_the_disk(made, tmp_path, monkeypatch):
     given = made("m2", "mixed"), tmp_path / "out", "gsm8k", "--data", tasks.gsm8k_folder(tmp_path / "data", 1)
     assert "--reference-url" in runs.evaluate(*given, status=2)["error"]
     assert runs.evaluate(*given, "--backend", "torch", "--max-tokens", 2)["ok"]
+
+
+def test_server_gets_only_the_gpu_that_was_named(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert gpu_setting("cuda:1") == {"CUDA_VISIBLE_DEVICES": "6"} and not gpu_setting("cuda")
 
 
 @pytest.mark.gpu

@@ -12,8 +12,6 @@ from m3q.eval.tasks.numeric import NUMERIC, stated_number
 from tests import runs, tiny
 from tests.eval import tasks
 
-THINKING = tiny.CHAT_TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
-
 
 @pytest.fixture(params=["torch", "api"])
 def replied(request, tmp_path, monkeypatch):
@@ -49,7 +47,7 @@ def test_stop_strings_fire_after_the_reasoning_and_not_inside(trained, replied, 
 def test_reasoning_cut_short_is_not_credited(editable, replied, opened_by_prompt):
     folder = editable("m2")
     if opened_by_prompt:
-        (folder / "chat_template.jinja").write_text(THINKING)
+        (folder / "chat_template.jinja").write_text(tasks.THINKING)
     result = replied(folder, ("" if opened_by_prompt else "<think>") + "maybe #### 18", ends=False)
     assert [each["candidate"] for each in result["metrics"].values()] == [0, 0, 0]
     assert result["unfinished"]["candidate"] == 1
@@ -88,7 +86,7 @@ def test_only_a_reasoning_models_chats_get_the_large_budget():
         return conversation.prompt(text, {}).max_tokens
 
     m3_tags, m3_template = ("<mm:think>", "</mm:think>"), tiny.CHAT_TEMPLATE + "{# </mm:think> #}"
-    assert budget(THINKING, ("<think>", "</think>")) == budget(m3_template, m3_tags) == 256 + 16_384
+    assert budget(tasks.THINKING, ("<think>", "</think>")) == budget(m3_template, m3_tags) == 256 + 16_384
     assert budget(tiny.CHAT_TEMPLATE, None) == budget(m3_template, m3_tags, as_chat=False) == 256
 
 

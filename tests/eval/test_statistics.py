@@ -29,3 +29,11 @@ def test_resampled_interval_is_paired():
     ours = theirs + chance.normal(-0.2, 1, 300)
     found = resampled_interval(*(Metric(items.mean(), items.tolist()) for items in (ours, theirs)))
     assert found == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval(), abs=0.02)
+
+
+def test_aggregate_that_cannot_be_resampled_has_no_interval():
+    def each_once(items):
+        assert len({*items}) == len(items)
+        return 0.5
+
+    assert resampled_interval(Metric(0.5, [1, 2, 3], each_once)) is None

@@ -24,6 +24,10 @@ def served_name(endpoint: Endpoint, given: str | None, flag: str) -> str:
     raise InputError(f"{endpoint.address} does not list exactly one model. Name the one to use with {flag}.")
 
 
+def _is_plain_chat(question: Question) -> bool:
+    return isinstance(question, Prompt) and bool(question.messages) and question.messages[-1][0] != "assistant"
+
+
 @dataclass(frozen=True)
 class Api:
     endpoint: Endpoint
@@ -31,10 +35,10 @@ class Api:
     conversation: Conversation
 
     def require_able(self, questions: Sequence[Question]) -> None:
-        if self.endpoint.is_chat and not all(isinstance(each, Prompt) and each.messages for each in questions):
+        if self.endpoint.is_chat and not all(map(_is_plain_chat, questions)):
             raise InputError(
-                f"{self.endpoint.address} takes only chats, and these tasks need log-likelihoods or plain prompts. "
-                "Give the address that ends in /v1."
+                f"{self.endpoint.address} takes only chats, and these tasks need log-likelihoods, plain prompts or "
+                "replies that are begun for the model. Give the address that ends in /v1."
             )
 
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
@@ -69,7 +73,8 @@ class Api:
         if self.endpoint.is_chat:
             messages = [{"role": role, "content": content} for role, content in prompt.messages]
             choice = self._choice("/chat/completions", messages=messages, **body)
-            return Reply(self._joined(prompt, choice["message"]), choice["finish_reason"] == "length")
+            hit_limit = choice["finish_reason"] == "length"
+            return Reply(self._joined(prompt, choice["message"], hit_limit), hit_limit)
         if self.conversation.has_tags:
             body["skip_special_tokens"] = False
         elif prompt.stops and not (prompt.messages or prompt.opens_reasoning):  # a server would stop inside reasoning
@@ -77,15 +82,16 @@ class Api:
         choice = self._choice("/completions", prompt=prompt.tokens, **body)
         return Reply("" + choice["text"], choice["finish_reason"] == "length")
 
-    def _joined(self, prompt: Prompt, message: dict[str, Any]) -> str:
+    def _joined(self, prompt: Prompt, message: dict[str, Any], hit_limit: bool) -> str:
         """The text that the model wrote, from the parts that a server's reasoning parser made of it."""
         thought, content = message.get("reasoning") or message.get("reasoning_content"), message.get("content") or ""
         opening, closing = self.conversation.tags[0]
         if thought:
             return opening + thought + (closing + content if content else "")
         has_tag = any(tag in content for pair in self.conversation.tags for tag in pair)
-        is_parsed = "reasoning" in message or "reasoning_content" in message
-        return closing + content if prompt.opens_reasoning and is_parsed and content and not has_tag else content
+        # Content with no tag is an answer whose reasoning was withheld, or else reasoning that was cut short. The
+        # fields do not tell which: with no parser at all, vLLM still sends `reasoning: null`.
+        return closing + content if prompt.opens_reasoning and content and not (has_tag or hit_limit) else content
 
     def _likelihood(self, continuation: Continuation) -> Likelihood:
         tokens = continuation.tokens

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 import torch
 
+from m3q.checkpoint.disk import require_disk
 from m3q.configs.evaluation import NO_REFERENCE, Backend, Evaluation
 from m3q.configs.progress import Progress
 from m3q.configs.units import size_text
@@ -67,8 +68,10 @@ class Answerer:
     def require_able(self, questions: Sequence[Question]) -> None:
         if self.api:
             self.api.require_able(questions)
+            return
         cache = self._cache(self.evaluation.fresh)
-        generates = any(isinstance(each, Prompt) and not cache.get(each) for each in questions)
+        waiting = [question for question in questions if not cache.get(question)]
+        generates = any(isinstance(question, Prompt) for question in waiting)
         if generates and self.backend is Backend.TORCH and self.evaluation.backend is not Backend.TORCH:
             streamed = self._placement().streamed_bytes
             if streamed > _MOST_STREAMED_FOR_A_TOKEN:
@@ -78,6 +81,8 @@ class Answerer:
                     f"it a few times in all; or a server (--url, --reference-url); or --reference {NO_REFERENCE}. "
                     "--backend torch goes ahead regardless."
                 )
+        if waiting:
+            require_disk([(self.subject.source.folder, self.subject.source.missing_bytes())])
 
     def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
         cache = self._cache(self.evaluation.fresh)
@@ -108,8 +113,7 @@ class Answerer:
             log = cache_folder(model=self.subject.fingerprint, **self.settings) / "vllm.log"
             length = min(max(each.length for each in questions), self.conversation.longest_context)
             progress.say(f"Starting vLLM. Its log is {log}.")
-            arguments, timeout = self.evaluation.vllm_arguments, self.evaluation.timeout
-            with vllm_server(self.subject.source, length, arguments, timeout, log) as endpoint:
+            with vllm_server(self.subject.source, length, self.evaluation, log) as endpoint:
                 yield from Api(endpoint, SERVED_NAME, self.conversation).answer(questions)
         else:
             model = LocalModel(self.subject.model, self._placement())

@@ -15,6 +15,11 @@ _LONGEST_PAUSE = 60
 _CONNECT_SECONDS = 10
 _PASSING = frozenset({408, 409, 429, 500, 502, 503, 504})
 _CHAT = "/chat/completions"
+_ADVICE = {
+    400: "If the server's context is too short, lower --max-tokens",
+    **dict.fromkeys((401, 403), "Check OPENAI_API_KEY"),
+    404: f"Check the address and the model's name. For a server that takes only chats, end the address in {_CHAT}",
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Endpoint:
         base = parts.path.rstrip("/").removesuffix(_CHAT).removesuffix("/completions") or "/v1"
         url, headers = parts._replace(path=base + route).geturl(), {"Authorization": f"Bearer {self.key}"}
         for pause in (*(PAUSES if retries else ()), None):
+            advice = "Check the address and the server"
             try:
                 with requests.Session() as session:
                     session.trust_env = parts.hostname not in ("127.0.0.1", "localhost", "::1")  # no proxy for those
@@ -64,6 +70,7 @@ class Endpoint:
                     return response.json()
                 fault = f"answered HTTP {response.status_code}: {self._without_secrets(response.text):.300}"
                 if response.status_code not in _PASSING:
+                    advice = _ADVICE.get(response.status_code, advice)
                     break
                 if pause and (asked := response.headers.get("Retry-After", "")).isdecimal():
                     pause = min(int(asked), _LONGEST_PAUSE)
@@ -72,10 +79,7 @@ class Endpoint:
             except requests.RequestException as error:  # its text repeats the address
                 fault = f"cannot be reached, or sent no JSON ({type(error).__name__})"
             time.sleep(pause or 0)
-        raise InputError(
-            f"{self.address} {fault.strip().rstrip('.')}. Check the address, the server and OPENAI_API_KEY. "
-            "Finished samples are kept."
-        )
+        raise InputError(f"{self.address} {fault.strip().rstrip('.')}. {advice}. Finished samples are kept.")
 
     def _without_secrets(self, text: str) -> str:
         parts = urlsplit(self.url)

@@ -8,11 +8,12 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from m3q.checkpoint.source import Source
+from m3q.configs.evaluation import Evaluation
 from m3q.errors import CheckError, InputError
 from m3q.eval.backends.endpoint import Endpoint
 
@@ -20,21 +21,23 @@ SERVED_NAME = "model"
 _START_SECONDS = 3600  # hundreds of gigabytes may have to be read
 _STOP_SECONDS = 20
 _SET_PARENT_DEATH_SIGNAL = 1
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @contextmanager
-def vllm_server(source: Source, length: int, passed: Sequence[str], timeout: float, log: Path) -> Iterator[Endpoint]:
+def vllm_server(source: Source, length: int, evaluation: Evaluation, log: Path) -> Iterator[Endpoint]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", secrets.token_hex(), timeout)
+    endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", secrets.token_hex(), evaluation.timeout)
     name = f"{source.name}@{source.revision}" if source.revision else source.name
-    ours = ["--max-model-len", str(length), "--generation-config", "vllm"]
+    ours = ["--max-model-len", str(length), "--generation-config", "vllm", *evaluation.vllm_arguments]
     fixed = ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", SERVED_NAME]
+    environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, **gpu_setting(evaluation.device)}
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
     with log.open("wb") as output:
         server = subprocess.Popen(
-            [sys.executable, "-m", "m3q", "serve", name, "--cache", "bf16", "--", *ours, *passed, *fixed],
-            env={"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_API_KEY": str(endpoint.key)},
+            [sys.executable, "-m", "m3q", "serve", name, "--cache", "bf16", "--", *ours, *fixed],
+            env=environment | {"VLLM_API_KEY": str(endpoint.key)},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -52,6 +55,14 @@ def vllm_server(source: Source, length: int, passed: Sequence[str], timeout: flo
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def gpu_setting(device: str) -> dict[str, str]:
+    """The server takes every GPU that it sees. `cuda:N` counts among those that this process sees."""
+    if not (number := device.partition(":")[2]):
+        return {}
+    visible = os.environ.get(_VISIBLE)
+    return {_VISIBLE: visible.split(",")[int(number)] if visible else number}
 
 
 def _wait_for(server: "subprocess.Popen[bytes]", endpoint: Endpoint, log: Path) -> None:

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.work import Store
-from m3q.configs.evaluation import KL, Evaluation
+from m3q.configs.evaluation import KL, Backend, Evaluation
 from m3q.configs.progress import Progress
 from m3q.errors import InputError
 from m3q.eval.cache import cache_folder, digest
@@ -64,10 +64,15 @@ class KlTask:
             notes.append(f"{KL}: the text fills only {len(windows)} of the {count} windows asked for.")
         if length <= reach:
             notes.append(f"{KL}: the indexer acts only past {reach:,} tokens, and the windows have {length:,}.")
+        if evaluation.url or evaluation.reference_url or evaluation.backend is Backend.VLLM:
+            notes.append(f"{KL}: it ran in torch, on the checkpoints' files, and says nothing about any server.")
+        if evaluation.max_drop is not None and evaluation.kl_bound is None:
+            notes.append(f"{KL}: beside other tasks, --max-drop does not gate it. --max-kl does.")
         name = evaluation.text.name if evaluation.text else "the built-in text"
         task = cls(reference, windows, device, notes, name, evaluation.fresh)
         numbers = (architecture.layers * min(SAMPLED_TOKENS, len(tokens)) + 2 * len(tokens)) * architecture.hidden_size
-        require_disk([(task._store(reference, compute_dtype(device)).folder, 2 * 4 * numbers)])
+        downloads = {each.source.folder: each.source.missing_bytes() for each in (*candidates, reference)}
+        require_disk([(task._store(reference, compute_dtype(device)).folder, 2 * 4 * numbers), *downloads.items()])
         return task
 
     def run(self, candidates: Sequence[Subject], progress: Progress) -> list[dict[str, Any]]:

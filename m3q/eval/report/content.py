@@ -6,7 +6,7 @@ from typing import Any
 
 from m3q.configs.evaluation import KL, Backend, Evaluation
 from m3q.configs.manifest import library_versions
-from m3q.eval.comparison import compare, flipped_cases, gate_failure, remarks, require_metric
+from m3q.eval.comparison import compare, flipped_cases, gate_failure, remarks
 from m3q.eval.subjects import Subject
 from m3q.eval.tasks.graded import Graded
 from m3q.formats.table import INPUT_SUFFIXES
@@ -26,9 +26,7 @@ def report_of(
     candidates: Sequence[Scored], reference: Scored | None, evaluation: Evaluation, notes: Sequence[str]
 ) -> dict[str, Any]:
     """docs/eval.md describes each field."""
-    if evaluation.metric:
-        require_metric(candidates[0].graded, evaluation.metric)
-    entries, notes, failures = [], list(notes), list[str]()
+    entries, notes, failures, data = [], list(notes), list[str](), evaluation.data
     for each in candidates:
         entries.append(entry := _entry(each, reference, evaluation))
         label = f"{each.subject.name}, " if candidates[1:] else ""
@@ -49,7 +47,7 @@ def report_of(
         "checkpoints": entries,
         "reference": reference and _about(reference),
         "notes": notes,
-        "settings": {key: getattr(evaluation, key) for key in _SETTINGS},
+        "settings": {key: getattr(evaluation, key) for key in _SETTINGS} | {"data": data and data.resolve().name},
         "versions": library_versions("lm-eval"),
     }
 

@@ -24,6 +24,12 @@ def rows_of(results: Mapping[str, Any]) -> list[Row]:
     return [row for task, result in results.items() for row in (_kl_rows if task == KL else _task_rows)(task, result)]
 
 
+def prompting_of(result: Mapping[str, Any]) -> str:
+    """What a reader needs to compare the score with another's."""
+    shots = [f"{result['shots']}-shot"] if "shots" in result else []
+    return ", ".join(shots + ["chat"] * result.get("chat", False))
+
+
 def _number(value: float | None, sign: str = "") -> str:
     return "" if value is None else f"{value:{sign}.3f}" if abs(value) < 1e5 else f"{value:{sign}.3g}"
 
@@ -32,7 +38,8 @@ def _task_rows(task: str, result: Mapping[str, Any]) -> Iterator[Row]:
     for name in dict.fromkeys([result["metric"], *result["metrics"]]):
         each = result["metrics"][name]
         scores = _number(each["reference"]), _number(each["candidate"]), _number(each["delta"], "+")
-        interval = " to ".join(_number(end, "+") for end in each["interval"] or ())
+        ends, sign = (each["candidate_interval"], "") if each["delta"] is None else (each["interval"], "+")
+        interval = " to ".join(_number(end, sign) for end in ends or ())
         flips = f"{each['lost']} / {each['gained']}" if "lost" in each else ""
         yield Row(task, name, f"{each['samples']:,}", *scores, interval, flips)
     if counts := result.get("unfinished"):

@@ -41,6 +41,7 @@ class Graded:
     unfinished: int | None = None  # None if nothing is generated
     log: list[dict[str, Any]] = field(default_factory=list)
     is_member: bool = False  # of a group that has a score of its own
+    prompting: dict[str, Any] = field(default_factory=dict)  # how many shots, and whether as a chat
 
 
 class Suite(Protocol):
@@ -48,5 +49,8 @@ class Suite(Protocol):
 
     @property
     def questions(self) -> Sequence[Question]: ...
+
+    @property
+    def metric_names(self) -> Sequence[str]: ...
 
     def grade(self, answers: Answers) -> dict[str, Graded]: ...

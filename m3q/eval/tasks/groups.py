@@ -23,7 +23,8 @@ def pooled(members: Sequence[Graded], scores: Mapping[str, float]) -> Graded:
                 labelled = [(number, item) for number, part in enumerate(parts) for item in part.items]
                 metrics[key] = replace(parts[0], score=scores[key], items=labelled, aggregate=partial(_by_task, parts))
     counts = [member.unfinished for member in members if member.unfinished is not None]
-    return Graded(metrics, cases=[], unfinished=sum(counts) if counts else None)
+    alike = {k: v for k, v in members[0].prompting.items() if all(each.prompting[k] == v for each in members)}
+    return Graded(metrics, cases=[], unfinished=sum(counts) if counts else None, prompting=alike)
 
 
 def _by_task(parts: Sequence[Metric], labelled: list[tuple[int, Any]]) -> float:

@@ -3,11 +3,14 @@
 import os
 import random
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import redirect_stderr
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 
@@ -45,13 +48,20 @@ class HarnessSuite:
                 getattr(listener, kind)(alike)
         self.questions = listener.asked
 
+    @property
+    def metric_names(self) -> list[str]:
+        return [name for task in self._loaded["tasks"].values() for name in _metric_names(task)]
+
     def grade(self, answers: Answers) -> dict[str, Graded]:
         model = Adapter(self._conversation, answers)
         self._seed()
         with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):
             found = evaluate(model, self._loaded, **self._settings, bootstrap_iters=0, confirm_run_unsafe_code=True)
         tasks = {
-            name: _graded(task, found["results"][name], found["samples"][name], model)
+            name: replace(
+                _graded(task, found["results"][name], found["samples"][name], model),
+                prompting={"shots": task.get_config("num_fewshot"), "chat": self._settings["apply_chat_template"]},
+            )
             for name, task in self._loaded["tasks"].items()
         }
         members = {name: [t.task_name for t in g.get_all_tasks()] for name, g in self._loaded["groups"].items()}
@@ -66,9 +76,23 @@ class HarnessSuite:
         return {name: replace(graded, is_member=whole in scored and name != whole) for name, graded in scored.items()}
 
     def _seed(self) -> None:
+        """Prompts are built once to be asked and again for each model's marks, and some are built by chance."""
         random.seed(DEFAULT_RANDOM_SEED)
+        np.random.seed(DEFAULT_OTHER_SEED)
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
+
+
+def _metric_names(task: Any) -> list[str]:
+    """Those that `_graded` will give, as far as the task declares them."""
+    filters = [each["name"] for each in task.get_config("filter_list") or ()] or ["none"]
+    names = [f"{metric},{name}".removesuffix(",none") for name in filters for metric in task.aggregation()]
+    targets = (task.doc_to_target(request.doc) for request in task.instances)
+    return names + [NUMERIC] * (task.OUTPUT_TYPE == "generate_until" and None not in _golds(targets))
+
+
+def _golds(targets: Iterable[Any]) -> list[Decimal | None]:
+    return [gold_number(str(target)) for target in targets]
 
 
 def _scores(results: dict[str, Any]) -> dict[str, float]:
@@ -97,7 +121,7 @@ def _graded(task: Any, results: dict[str, Any], log: list[dict[str, Any]], model
     replies = {request.doc_id: model.replies[id(request)] for request in task.instances}
     for row in log:
         row["replies"], row["finished"] = zip(*replies[row["doc_id"]], strict=True)
-    golds = [gold_number(str(row["target"])) for row in rows]
+    golds = _golds(row["target"] for row in rows)
     if None not in golds:
         stated = (stated_number(row["resps"][0][0]) if row["finished"][0] else None for row in rows)
         metrics[NUMERIC] = Metric.share([number == gold for number, gold in zip(stated, golds, strict=True)])

@@ -27,6 +27,8 @@ class _Needle(NamedTuple):
 
 
 class NeedleSuite:
+    metric_names = (_METRIC,)
+
     def __init__(self, evaluation: Evaluation, conversation: Conversation, is_slow: bool) -> None:
         self._conversation, longest = conversation, conversation.longest_context - _ANSWER_TOKENS
         self._is_chat = bool(conversation.template) and evaluation.chat is not False
@@ -73,4 +75,5 @@ class NeedleSuite:
             log.append(row | {"finished": [is_finished], _METRIC: code in re.findall(r"\d+", answer.replace(",", ""))})
             cases.append(Case(question, code, reply.text))
         marks = Metric.share([bool(row[_METRIC]) for row in log])
-        return Graded({_METRIC: marks}, cases, sum(row["finished"] == [False] for row in log), log, is_member=True)
+        unfinished = sum(row["finished"] == [False] for row in log)
+        return Graded({_METRIC: marks}, cases, unfinished, log, is_member=True, prompting={"chat": self._is_chat})
