@@ -84,7 +84,12 @@ class KlTask:
                 reference.store.discard("")
             reference.record("Reference", progress)
             floor = self._against(reference, self.reference, other, "Noise floor", progress)
-            found = [self._against(reference, each, dtype, "Candidate", progress) for each in candidates]
+            found = [
+                self._against(
+                    reference, each, dtype, f"Candidate {number}" if candidates[1:] else "Candidate", progress
+                )
+                for number, each in enumerate(candidates, 1)
+            ]
         about: dict[str, Any] = {"text": self.text_name, "text_digest": digest(self.windows.tolist())}
         about["precision"] = {"compared": _name(dtype), "noise_floor": _name(other)}
         return [self._result(each, floor) | about for each in found]

@@ -10,7 +10,7 @@ from jinja2 import Environment, StrictUndefined
 from m3q.configs.evaluation import KL
 from m3q.configs.units import size_text
 from m3q.eval.report import plots
-from m3q.eval.report.rows import HEADINGS, rows_of
+from m3q.eval.report.rows import HEADINGS, prompting_of, rows_of
 from m3q.models.survey import Survey
 
 _LONGEST_TEXT = 6000
@@ -26,10 +26,19 @@ def render_page(report: Mapping[str, Any], surveys: Sequence[Survey]) -> str:
         if survey.architecture.moe_layers:
             pictures[f"Widths of checkpoint {number}"] = plots.width_map(survey)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"size": size_text, "rows": rows_of, "clipped": _clipped}
+    environment.filters |= {"size": size_text, "table": _table, "clipped": _clipped}
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
     encoded = {title: b64encode(svg).decode() for title, svg in pictures.items()}
-    return template.render(report, headings=HEADINGS, pictures=encoded)
+    return template.render(report, pictures=encoded)
+
+
+def _table(results: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    """The headings come first. A task is named on its main row alone, and an empty column is left out."""
+    rows = [(*HEADINGS, "Prompts")]
+    for task, result in results.items():
+        main, *others = rows_of({task: result})
+        rows += [(*main, prompting_of(result)), *(("", *row[1:], "") for row in others)]
+    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))
 
 
 def _clipped(text: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from m3q.configs.units import size_text
 from m3q.models.survey import Survey
 from m3q.plotting import figure_of, svg_of
 
@@ -31,7 +32,7 @@ def error_by_layer(results: Sequence[Mapping[str, Any]]) -> bytes:
     """Checkpoints go by their numbers on the page, so that no name is drawn."""
     from matplotlib.ticker import PercentFormatter
 
-    figure, panels = figure_of(2)
+    figure, panels = figure_of(2, height=3.6)
     titles = {"output_error": "Relative error of the layer's output", "routing_changed": "Routing choices changed"}
     for panel, (key, title) in zip(panels, titles.items(), strict=True):
         for number, result in enumerate(results, 1):
@@ -40,17 +41,24 @@ def error_by_layer(results: Sequence[Mapping[str, Any]]) -> bytes:
         panel.set(title=title, xlabel="Layer", ylim=(0, None))
         panel.locator_params(axis="x", integer=True)
         panel.yaxis.set_major_formatter(PercentFormatter(1))
-    panels[0].legend()
+    panels[1].sharex(panels[0])  # a dense layer has no routing
+    figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=5, frameon=False)
     return svg_of(figure)
 
 
 def kl_against_size(sizes: Sequence[int], results: Sequence[Mapping[str, Any]]) -> bytes:
-    figure, (panel,) = figure_of(1)
+    figure, (panel,) = figure_of(1, height=3.6)
+    floor = results[0]["noise_floor"]["mean"]
     for number, (size, result) in enumerate(zip(sizes, results, strict=True), 1):
-        panel.plot(size / 1e9, result["mean"], "o", markersize=8, clip_on=False)
-        panel.annotate(str(number), (size / 1e9, result["mean"]), xytext=(7, 4), textcoords="offset points")
-    panel.axhline(results[0]["noise_floor"]["mean"], color="k", linestyle="--", label="Noise floor")
-    panel.margins(0.15)
-    panel.set(xlabel="Size, GB", ylabel="Mean KL, nats a token", ylim=(0, None))
-    panel.legend()
+        (point,) = panel.plot(size, result["mean"], "o", markersize=8)
+        panel.vlines(size, *(result["interval"] or [result["mean"]] * 2), color=point.get_color())
+        panel.annotate(f"Checkpoint {number}", (size, result["mean"]), xytext=(8, 3), textcoords="offset points")
+    panel.axhline(floor, color="k", linestyle="--", label="Noise floor")
+    # Each bit divides KL by about four, and the floor is far below.
+    panel.set_yscale("log" if min(floor, *(result["mean"] for result in results)) > 0 else "linear")
+    panel.margins(0.3, 0.1)
+    panel.set(xlabel="Size", ylabel="Mean KL, nats a token")
+    panel.locator_params(axis="x", nbins=6)
+    panel.xaxis.set_major_formatter(lambda size, _: size_text(size) if size > 0 else "")
+    figure.legend(loc="outside upper right", frameon=False)
     return svg_of(figure)

@@ -53,7 +53,7 @@ def _kl_rows(task: str, result: Mapping[str, Any]) -> Iterator[Row]:
     interval = " to ".join(f"{end:.3g}" for end in result["interval"] or ())
     yield Row(task, "mean KL", samples, f"{floor['mean']:.3g} (noise floor)", f"{result['mean']:.3g}", "", interval)
     yield Row(task, "99th percentile", "", f"{floor['p99']:.3g} (noise floor)", f"{result['p99']:.3g}")
-    agreement = f"{floor['top1_agreement']:.1%} (noise floor)", f"{result['top1_agreement']:.1%}"
+    agreement = f"{floor['top1_agreement']:.2%} (noise floor)", f"{result['top1_agreement']:.2%}"
     yield Row(task, "top-1 agreement", "", *agreement)
     ours, theirs = (result["perplexity"][key] for key in ("candidate", "reference"))
     yield Row(task, "perplexity", "", _number(theirs), _number(ours), f"{ours / theirs - 1:+.1%}")
