@@ -23,6 +23,8 @@ if not find_spec("vllm_torch_kernels"):
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Each data-parallel rank wants a NUMA node of its own unless this is set. 1 would also demand bound threads.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_NO_USAGE_STATS": "1",

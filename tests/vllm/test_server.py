@@ -79,7 +79,8 @@ def assert_eval_equals_torch(folder, scratch, *flags):
 
 
 def test_api_back_end_equals_torch_on_a_data_parallel_server(made, tmp_path):
-    with served(made("m2", "mixed"), "--data-parallel-size", "2", "--enable-expert-parallel") as client:
+    flags = "--data-parallel-size", "2", "--enable-expert-parallel", "--api-server-count", "1"
+    with served(made("m2", "mixed"), *flags) as client:
         assert assert_eval_equals_torch(made("m2", "mixed"), tmp_path, "--url", client.base_url) == "api"
 
 

@@ -10,7 +10,16 @@ def install():
 
     if not current_platform.is_cpu():
         return
-    from vllm_torch_kernels import attention, experts, linears, minimax_m3, quantized_experts, runner, vision
+    from vllm_torch_kernels import (
+        attention,
+        collectives,
+        experts,
+        linears,
+        minimax_m3,
+        quantized_experts,
+        runner,
+        vision,
+    )
 
-    for part in (runner, attention, experts, quantized_experts, linears, minimax_m3, vision):
+    for part in (runner, collectives, attention, experts, quantized_experts, linears, minimax_m3, vision):
         part.install()
