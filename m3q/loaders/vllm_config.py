@@ -6,6 +6,7 @@ import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from m3q.configs.auto_round import AUTO_ROUND, MIXED
+from m3q.errors import InputError
 
 if TYPE_CHECKING:
     from m3q.loaders.served_model import ServedModel
@@ -77,9 +78,14 @@ class MixedConfig(QuantizationConfig):
         from m3q.loaders.served_model import SETTINGS_KEY, ServedModel
         from m3q.loaders.vllm_methods import method_for
 
+        config = get_current_vllm_config()
         if self._model is None:
-            extra = get_current_vllm_config().additional_config
+            extra = config.additional_config
             self._model = ServedModel.of(
                 self._model_config, extra.get(SETTINGS_KEY) if isinstance(extra, dict) else None
             )
+        # A draft's layers are built with this config too, under names that do not tell them from a model's own.
+        draft = config.speculative_config
+        if self._model.is_fp8 and draft and draft.method == "mtp" and draft.model == config.model_config.model:
+            raise InputError("m3q does not round an FP8 draft model on load. Drop --speculative-config.")
         return method_for(layer, prefix, self._model, self.check_files)

@@ -22,8 +22,6 @@ _GATHERING = ("auto", "allgather_reducescatter")  # the only exchange that needs
 
 def method_for(layer: Any, prefix: str, model: ServedModel, check_files: Callable[[], None]) -> Any:
     module = model.modules.get(prefix)
-    if model.is_fp8 and not module and "mtp" in prefix and isinstance(layer, RoutedExperts | LinearBase):
-        raise InputError("m3q does not round an FP8 draft model on load. Drop --speculative-config.")
     # vLLM's own method cannot read FP8, so it gets no part of an FP8 source's layers.
     is_ours = module and (model.is_fp8 or any(model.matrices[role].scheme != PLAIN for role in module.members))
     if isinstance(layer, RoutedExperts):
@@ -39,6 +37,7 @@ def _add_inlets(layer: torch.nn.Module, stems: tuple[str, ...], load: Callable[.
         for suffix in SUFFIXES:
             inlet: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
             inlet.weight_loader = partial(load, suffix)
+            inlet.weight_loader.__name__ = "load"  # a reload reads it, on the way to being refused
             layer.register_parameter(stem + suffix, inlet)
 
 

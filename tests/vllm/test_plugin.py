@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -71,21 +72,50 @@ def test_rounding_on_load_equals_quantize_with_the_same_plan(every_width, traine
     assert_matches(engine.prompt_logprobs(trained(family), PROMPT, **ON_LOAD, additional_config=settings), expected)
 
 
-@pytest.mark.parametrize("family", ["m2", "m3"])
-def test_block_fp8_is_rounded_on_load(editable, tmp_path, family):
+@pytest.fixture
+def block_fp8(editable):
     def to_fp8(tensors):
         for name in [name for name in tensors if re.search(r"(_proj|\.w[123])\.weight", name) and "vision" not in name]:
             scale = tensors[name].float().abs().max() / 448
             tensors[f"{name}_scale_inv"] = scale.expand([-(-size // 128) for size in tensors[name].shape])
             tensors[name] = (tensors[name] / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
 
-    section = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    source = editable(family, to_fp8, quantization_config=section)
+    return partial(
+        editable, change=to_fp8, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}
+    )
+
+
+@pytest.mark.parametrize("family", ["m2", "m3"])
+def test_block_fp8_is_rounded_on_load(block_fp8, tmp_path, family):
+    source = block_fp8(family)
     flags = "--effort", "rtn", "--bits", 4, "--dense-bits", 16
     packed = runs.quantize(source, tmp_path / "packed", *flags, calibrated=False).folder
     expected = reference.logprobs(decoded_twin(runs.convert(source, tmp_path / "bf16", "bf16").folder, packed))
     settings = {"m3q": {"bits": 4, "dense_bits": 16}}
     assert_matches(engine.prompt_logprobs(source, PROMPT, **ON_LOAD, additional_config=settings), expected)
+
+
+def test_fp8_draft_is_refused_on_load(block_fp8):
+    """vLLM does not speculate on this CPU, so the draft is loaded here, by the call that its GPU runners make."""
+
+    def load_draft(llm):
+        from vllm.config import SpeculativeConfig
+        from vllm.model_executor.model_loader import get_model
+
+        config = llm.llm_engine.vllm_config
+        target = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
+        config.speculative_config = SpeculativeConfig(method="mtp", num_speculative_tokens=1, **target)
+        config.speculative_config.draft_model_config.hf_config.num_mtp_modules = 1
+        get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+
+    with pytest.raises(engine.VllmError, match="does not round an FP8 draft"):
+        engine.with_vllm(load_draft, block_fp8("m3"), **ON_LOAD, additional_config={"m3q": {"bits": 4}})
+
+
+def test_reloading_weights_in_place_is_refused(every_width):
+    """Not on M2, where vLLM trips over its own norm's loader first."""
+    with pytest.raises(engine.VllmError, match="cannot be reloaded in place"):
+        engine.with_vllm(lambda llm: llm.collective_rpc("reload_weights"), every_width("granite")[0])
 
 
 @pytest.mark.parametrize(
