@@ -1,6 +1,8 @@
+import gc
 import json
 import math
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -77,6 +79,25 @@ def test_several_checkpoints_share_the_references_pass_and_survive_an_interrupti
     assert len(calls) == 9 and both["results"] == alone["results"] != both["checkpoints"][1]["results"]
     assert "KL against size" in (tmp_path / "out" / "m3q-report.html").read_text()
     assert runs.evaluate(first, tmp_path / "out", "kl", *FLAGS, "--fresh")["results"] == alone["results"]
+
+
+def test_a_layer_is_freed_before_the_next_is_read(made, tmp_path, monkeypatch):
+    layer, weights = RaggedModel.layer, []
+
+    def watched(self, index):
+        assert not any(weight() is not None for weight in weights)
+        found = layer(self, index)
+        weights.extend(map(weakref.ref, found.module.parameters()))
+        return found
+
+    candidate = made("m3", "mixed")
+    monkeypatch.setattr(RaggedModel, "layer", watched)
+    gc.disable()  # the collector may come many layers late
+    try:
+        runs.evaluate(candidate, tmp_path / "out", "kl", *FLAGS)
+    finally:
+        gc.enable()
+    assert weights
 
 
 def test_bound_on_kl_is_a_gate(made, tmp_path):
