@@ -1,6 +1,7 @@
 """95% intervals for a score, and for the difference between two models on the same samples."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from m3q.eval.tasks.graded import Metric
 
 _Z = 1.959964
 _RESAMPLED_ITEMS = 500_000  # in all, since an aggregate such as BLEU is slow
-_FEWEST_RESAMPLES, _MOST_RESAMPLES = 100, 2000
+_FEWEST_RESAMPLES, _MOST_RESAMPLES = 100, 1000
 
 Interval = tuple[float, float]
 
@@ -41,8 +42,9 @@ def resampled_interval(metric: Metric, less: Metric | None = None) -> Interval |
     rounds = min(max(_RESAMPLED_ITEMS // count, _FEWEST_RESAMPLES), _MOST_RESAMPLES)
     chance = np.random.default_rng(0)
     try:
-        shift = metric.score - (less.score if less else 0) - value(range(count))
-        values = [value(chance.integers(count, size=count).tolist()) + shift for _ in range(rounds)]
+        with warnings.catch_warnings(action="ignore"):  # of odd resamples, hundreds of times over
+            shift = metric.score - (less.score if less else 0) - value(range(count))
+            values = [value(chance.integers(count, size=count).tolist()) + shift for _ in range(rounds)]
     except Exception:  # a task's aggregate is a program, and may insist on each sample once, or on both classes
         return None
     low, high = np.quantile(values, [0.025, 0.975]).tolist()

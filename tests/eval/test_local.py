@@ -10,7 +10,7 @@ from m3q.checkpoint.source import Source
 from m3q.eval.backends.generation import generate
 from m3q.eval.backends.local import LocalModel
 from m3q.eval.backends.placement import Placement, place
-from m3q.eval.backends.server import gpu_setting
+from m3q.eval.backends.server import cause_in, gpu_setting
 from m3q.eval.conversation import Conversation
 from m3q.eval.questions import Prompt
 from m3q.models.model import Model
@@ -78,6 +78,16 @@ def test_auto_refuses_to_generate_from_the_disk(made, tmp_path, monkeypatch):
 def test_server_gets_only_the_gpu_that_was_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert gpu_setting("cuda:1") == {"CUDA_VISIBLE_DEVICES": "6"} and not gpu_setting("cuda")
+
+
+def test_cause_of_a_servers_end_is_told_from_its_warnings():
+    warnings = ["ModuleNotFoundError: No module named 'torchcodec'", "WARNING [a.py:1] errors like `OSError: many`."]
+    worker = [
+        "(Worker pid=2) ERROR 12-25 [b.py:2]     raise ValueError(",
+        "(Worker pid=2) ERROR [b.py:2] ValueError: x",
+    ]
+    assert cause_in([*warnings, *worker, "RuntimeError: See root cause above."]) == "ValueError: x"
+    assert cause_in([*warnings, "vllm: error: unrecognized arguments: --x"]) == "error: unrecognized arguments: --x"
 
 
 @pytest.mark.gpu

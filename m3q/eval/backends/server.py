@@ -2,13 +2,14 @@
 
 import ctypes
 import os
+import re
 import secrets
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _START_SECONDS = 3600  # hundreds of gigabytes may have to be read
 _STOP_SECONDS = 20
 _SET_PARENT_DEATH_SIGNAL = 1
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_RAISED = re.compile(r"(?:^|[])] |: )([\w.]*(?:Error|Exception|error)(?:: .*)?)$")
 
 
 @contextmanager
@@ -48,6 +50,10 @@ def vllm_server(source: Source, length: int, evaluation: Evaluation, log: Path) 
     try:
         _wait_for(server, endpoint, log)
         yield endpoint
+    except InputError as error:  # from a request, whose advice on addresses is of no use here
+        if server.poll() is None:
+            raise InputError(f"{error} vLLM's log is {log}.") from error
+        raise _failure("stopped", log) from error
     finally:
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
@@ -72,6 +78,16 @@ def _wait_for(server: "subprocess.Popen[bytes]", endpoint: Endpoint, log: Path) 
             endpoint.request("/models", retries=False)
             return
         time.sleep(1)
-    lines = log.read_text(errors="replace").splitlines()
-    cause = next((line for line in lines if "Error: " in line or "error: " in line), "".join(lines[-1:]))
-    raise CheckError(f"vLLM did not start: {cause:.500}\nIts log is {log}. Try --vllm-args, or --backend torch.")
+    raise _failure("did not start", log)
+
+
+def _failure(what: str, log: Path) -> CheckError:
+    cause = cause_in(log.read_text(errors="replace").splitlines())
+    return CheckError(f"vLLM {what}: {cause:.500}\nIts log is {log}. Try --vllm-args, or --backend torch.")
+
+
+def cause_in(lines: Sequence[str]) -> str:
+    """A worker's exception comes before those that it sets off. Harmless warnings have tracebacks too."""
+    raised = [found for line in lines if (found := _RAISED.search(line))]
+    logged = [found for found in raised if " ERROR " in found.string]
+    return next((found[1] for found in logged + raised[::-1]), "".join(lines[-1:]))
