@@ -94,8 +94,9 @@ class Answerer:
             for _ in progress.track("Answering", range(len(waiting)), len(questions)) if waiting else ():
                 question, answers[question] = next(work)
                 cache.add(question, answers[question])
-        gc.collect()  # the next model needs the memory
-        torch.cuda.empty_cache()
+        if waiting and self.backend is Backend.TORCH:  # the next model needs the memory
+            gc.collect()
+            torch.cuda.empty_cache()
         return answers
 
     def _cache(self, fresh: bool) -> AnswerCache:

@@ -1,0 +1,19 @@
+import pytest
+
+from m3q.eval.report import plots
+
+_DRAWN = {}
+
+
+@pytest.fixture(autouse=True)
+def _each_width_map_drawn_once(monkeypatch):
+    """Drawing it is a quarter of a tiny evaluation."""
+    draw = plots.width_map
+
+    def remembered(survey):
+        key = str([survey.widths(layer) for layer in survey.architecture.moe_layers])
+        if key not in _DRAWN:
+            _DRAWN[key] = draw(survey)
+        return _DRAWN[key]
+
+    monkeypatch.setattr(plots, "width_map", remembered)
