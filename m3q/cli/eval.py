@@ -1,19 +1,17 @@
 """`m3q eval`: its flags and its table."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from m3q import api
 from m3q.cli import options
 from m3q.cli.outcome import FAILED, Outcome, conclude
 from m3q.cli.summary import table_lines
 from m3q.cli.terminal import Terminal
 from m3q.configs.evaluation import Backend, Evaluation
-from m3q.configs.paths import user_path
-from m3q.configs.units import parse_count, size_text
-from m3q.errors import InputError
+from m3q.configs.units import size_text
 
 
 def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
@@ -46,7 +44,9 @@ def evaluate(
     max_tokens: Annotated[
         int | None, _option(_TASKS, "For a reply.", show_default="the task's, and 16,384 more to reason")
     ] = None,
-    text: Annotated[Path | None, _option(_TASKS, "For kl and needle.", show_default="a built-in one")] = None,
+    text: Annotated[
+        Path | None, _option(_TASKS, "For kl and needle: a file, folder or dataset.", show_default="a built-in one")
+    ] = None,
     seq_len: Annotated[int | None, _option(_TASKS, "Tokens in a window of kl.", show_default="by model")] = None,
     context: Annotated[list[str] | None, _option(_TASKS, "Lengths for needle, such as 8k,32k.")] = None,
     allow_unsafe_code: Annotated[
@@ -69,51 +69,16 @@ def evaluate(
     debug: options.DebugFlag = False,
 ) -> None:
     """Measure what checkpoints lost against their original. After an interruption, the same command goes on."""
+    settings = options.flags_for(Evaluation, locals())
 
     def work(terminal: Terminal) -> Outcome:
-        try:
-            vllm_arguments = tuple(shlex.split(vllm_args))
-        except ValueError as error:
-            raise InputError(f"--vllm-args cannot be split into words ({error}). Check its quotes.") from error
-        evaluation = Evaluation(
-            tasks=tuple(dict.fromkeys(_listed(tasks))),
-            reference=reference,
-            limit=limit,
-            data=data and user_path(data),
-            text=text and user_path(text),
-            seq_len=seq_len,
-            contexts=tuple(parse_count(word, "--context") for word in _listed(context or [])),
-            num_fewshot=num_fewshot,
-            chat=chat,
-            max_tokens=max_tokens,
-            metric=metric,
-            max_drop=max_drop,
-            max_kl=max_kl,
-            backend=backend,
-            device=device,
-            url=url,
-            reference_url=reference_url,
-            api_model=api_model,
-            reference_api_model=reference_api_model,
-            timeout=timeout,
-            vllm_arguments=vllm_arguments,
-            allow_unsafe_code=allow_unsafe_code,
-            fresh=fresh,
-            update_card=update_card,
-        )
         names = checkpoints or [options.given_or_latest(None, terminal)]
-        from m3q.eval.run import evaluate as run
-
-        return _summary(*run(names, evaluation, output, progress=terminal))
+        return _summary(api.evaluate(*names, output=output, progress=terminal, **settings))
 
     conclude(work, as_json=as_json, debug=debug, runs_layers=True)
 
 
-def _listed(values: list[str]) -> list[str]:
-    return [word.strip() for value in values for word in value.split(",") if word.strip()]
-
-
-def _summary(folder: Path, report: dict[str, Any]) -> Outcome:
+def _summary(report: dict[str, Any]) -> Outcome:
     from m3q.eval.report.files import PAGE_FILE
     from m3q.eval.report.rows import HEADINGS, rows_of
 
@@ -124,5 +89,5 @@ def _summary(folder: Path, report: dict[str, Any]) -> Outcome:
     for entry in report["checkpoints"]:
         lines += [f"Candidate: {about(entry)}", "", *table_lines([HEADINGS, *rows_of(entry["results"])], left=2), ""]
     lines += [f"Note: {note}" for note in report["notes"]] + [f"Failed: {fault}" for fault in report["failures"]]
-    lines.append(f"Report: {folder / PAGE_FILE}")
-    return Outcome(report | {"output": str(folder)}, "\n".join(lines), 0 if report["ok"] else FAILED)
+    lines.append(f"Report: {Path(report['output'], PAGE_FILE)}")
+    return Outcome(report, "\n".join(lines), 0 if report["ok"] else FAILED)

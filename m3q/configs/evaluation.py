@@ -1,10 +1,13 @@
 """What the user asks of `eval`."""
 
 import math
+import shlex
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
+from m3q.configs.units import parse_count
 from m3q.errors import InputError
 
 KL, NEEDLE = "kl", "needle"
@@ -19,17 +22,32 @@ class Backend(StrEnum):
     API = "api"
 
 
+def _listed(text: str, flag: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _counts(text: str, flag: str) -> list[int]:
+    return [parse_count(word, flag) for word in _listed(text, flag)]
+
+
+def _words(text: str, flag: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"{flag} cannot be split into words ({error}). Check its quotes.") from error
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """None leaves a setting to the task, the model or the device."""
 
-    tasks: tuple[str, ...]
+    tasks: Annotated[tuple[str, ...], _listed]
     reference: str | None = None
     limit: int | None = None
     data: Path | None = None
     text: Path | None = None
     seq_len: int | None = None
-    contexts: tuple[int, ...] = ()
+    context: Annotated[tuple[int, ...], _counts] = ()
     num_fewshot: int | None = None
     chat: bool | None = None
     max_tokens: int | None = None
@@ -43,18 +61,19 @@ class Evaluation:
     api_model: str | None = None
     reference_api_model: str | None = None
     timeout: float = 1800
-    vllm_arguments: tuple[str, ...] = ()
+    vllm_args: Annotated[tuple[str, ...], _words] = ()
     allow_unsafe_code: bool = False
     fresh: bool = False
     update_card: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "tasks", tuple(dict.fromkeys(self.tasks)))
         if not self.tasks:
             raise InputError(f"--tasks names no task. Give gsm8k, {KL}, {NEEDLE}, or any other of lm-eval's.")
         for flag, value, least in (
             ("--limit", self.limit, 1),
             ("--seq-len", self.seq_len, 2),
-            ("--context", min(self.contexts, default=None), 128),
+            ("--context", min(self.context, default=None), 128),
             ("--num-fewshot", self.num_fewshot, 0),
             ("--max-tokens", self.max_tokens, 1),
             ("--max-drop", self.max_drop, 0),
@@ -71,13 +90,13 @@ class Evaluation:
             raise InputError(f"--metric chooses among a task's scores, and {KL} is judged by its mean. Drop the flag.")
         if (self.api_model and not self.url) or (self.reference_api_model and not self.reference_url):
             raise InputError("--api-model needs --url, and --reference-api-model needs --reference-url.")
-        if any(word.replace("_", "-").startswith(_SECRET_FLAGS) for word in self.vllm_arguments):
+        if any(word.replace("_", "-").startswith(_SECRET_FLAGS) for word in self.vllm_args):
             raise InputError("--vllm-args are written to the report, so give no key there. The hub's goes in HF_TOKEN.")
         for flag, given, users in (
             ("--max-kl", self.max_kl, (KL,)),
             ("--seq-len", self.seq_len, (KL,)),
             ("--text", self.text, (KL, NEEDLE)),
-            ("--context", self.contexts or None, (NEEDLE,)),
+            ("--context", self.context or None, (NEEDLE,)),
         ):
             if given is not None and not set(users) & set(self.tasks):
                 raise InputError(f"{flag} is for {' and '.join(users)}, which --tasks does not name. Add the task.")

@@ -91,7 +91,9 @@ def test_cause_of_a_servers_end_is_told_from_its_warnings():
 
 
 @pytest.mark.gpu
-def test_kl_and_needle_on_a_gpu_are_near_the_cpus(made, tmp_path):
+def test_kl_and_needle_on_a_gpu_are_near_the_cpus(made, tmp_path, monkeypatch):
+    # One changed routing choice would decide so small a mean, so both work in one precision.
+    monkeypatch.setattr("m3q.eval.kl.task.compute_dtype", lambda _: torch.bfloat16)
     flags = "--limit", 2, "--seq-len", 700, "--context", 700, "--max-tokens", 4, "--backend", "torch"
     cpu, gpu = (
         runs.evaluate(made("m3", "mixed"), tmp_path / name, "kl,needle", *flags, "--device", name)["results"]

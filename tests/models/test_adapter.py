@@ -7,6 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from m3q.checkpoint.source import Source
+from m3q.configs.evaluation import Backend, Evaluation
+from m3q.eval.backends.choice import Answerer
+from m3q.eval.subjects import Subject
 from m3q.models.model import Model
 from tests import runs, tiny
 
@@ -142,3 +145,11 @@ def test_adapter_on_a_tied_embedding_is_refused(trained, tmp_path):
     assert (
         "one matrix for both" in runs.quantize(trained("granite"), tmp_path / "o", "--lora", tmp_path, status=2).stderr
     )
+
+
+def test_reference_with_an_adapter_never_goes_to_vllm_which_would_leave_it_out(trained, m3_adapter, monkeypatch):
+    monkeypatch.setattr("m3q.eval.backends.choice.find_spec", lambda _: True)
+    evaluation = Evaluation(tasks=("needle",), backend=Backend.VLLM)
+    for adapter, backend in ((None, Backend.VLLM), (m3_adapter[0], Backend.TORCH)):
+        subject = Subject.of(Source.locate(str(trained("m3"))).with_adapter(adapter))
+        assert Answerer.choose(subject, evaluation, None, torch.device("cpu"), "reference_").backend is backend

@@ -62,7 +62,7 @@ class Answerer:
         if self.api:
             return {"backend": self.backend, "address": self.api.endpoint.address, "served_as": self.api.model}
         if self.backend is Backend.VLLM:
-            return {"backend": self.backend, "vllm": version("vllm"), "arguments": self.evaluation.vllm_arguments}
+            return {"backend": self.backend, "vllm": version("vllm"), "arguments": self.evaluation.vllm_args}
         return {"backend": self.backend, "device": self.device.type}
 
     def require_able(self, questions: Sequence[Question]) -> None:
@@ -126,6 +126,8 @@ class Answerer:
 
 
 def _local_backend(subject: Subject, evaluation: Evaluation, device: torch.device) -> tuple[Backend, str]:
+    if subject.source.adapter:
+        return Backend.TORCH, "its adapter is merged as it is read"
     has_vllm = find_spec("vllm") is not None
     if evaluation.backend is Backend.VLLM and not has_vllm:
         raise InputError("vLLM is not installed here. Run `pip install 'm3q[vllm]'`, or use --backend torch.")

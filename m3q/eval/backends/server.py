@@ -32,7 +32,7 @@ def vllm_server(source: Source, length: int, evaluation: Evaluation, log: Path) 
         port = probe.getsockname()[1]
     endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", secrets.token_hex(), evaluation.timeout)
     name = f"{source.name}@{source.revision}" if source.revision else source.name
-    ours = ["--max-model-len", str(length), "--generation-config", "vllm", *evaluation.vllm_arguments]
+    ours = ["--max-model-len", str(length), "--generation-config", "vllm", *evaluation.vllm_args]
     fixed = ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", SERVED_NAME]
     environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, **gpu_setting(evaluation.device)}
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)

@@ -32,9 +32,9 @@ class NeedleSuite:
     def __init__(self, evaluation: Evaluation, conversation: Conversation, is_slow: bool) -> None:
         self._conversation, longest = conversation, conversation.longest_context - _ANSWER_TOKENS
         self._is_chat = bool(conversation.template) and evaluation.chat is not False
-        if max(evaluation.contexts, default=0) > conversation.longest_context:
-            raise InputError(f"--context is {max(evaluation.contexts):,}. The model takes {longest:,} at most.")
-        asked = evaluation.contexts or CONTEXTS["slow" if is_slow else "fast"]
+        if max(evaluation.context, default=0) > conversation.longest_context:
+            raise InputError(f"--context is {max(evaluation.context):,}. The model takes {longest:,} at most.")
+        asked = evaluation.context or CONTEXTS["slow" if is_slow else "fast"]
         lengths = sorted({min(length, longest) for length in asked})
         text = text_tokens(evaluation.text, conversation.tokenizer, lengths[-1])
         hay = text * (lengths[-1] // len(text) + 1)
