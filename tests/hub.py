@@ -96,7 +96,7 @@ def serving(home, patch):
 
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
-        for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_ASSETS_CACHE"):
+        for name in ("HF_TOKEN", "HF_HUB_CACHE"):
             patch.delenv(name, raising=False)
         variables = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_TELEMETRY": 1}
         for name, value in (variables | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}).items():
@@ -105,7 +105,6 @@ def serving(home, patch):
             "ENDPOINT": hub.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(home / "hub"),
-            "HF_ASSETS_CACHE": str(home / "assets"),
             "HF_TOKEN_PATH": str(home / "token"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_TELEMETRY": True,

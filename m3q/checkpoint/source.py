@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from m3q.checkpoint import hub
 from m3q.checkpoint.disk import require_disk
@@ -78,6 +79,15 @@ class Source:
             return own
         return digest(own, *(_file_digest(self.adapter / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)))
 
+    def describe(self) -> dict[str, Any]:
+        """For the manifest of what is made from it."""
+        merged = (
+            {"adapter": str(self.adapter), "base_fingerprint": self.with_adapter(None).fingerprint()}
+            if self.adapter
+            else {}
+        )
+        return {"name": self.name, "revision": self.revision, **merged}
+
     def is_complete(self) -> bool:
         """False for a hub id whose shards are not all in the cache."""
         return not self._absent_shards()
@@ -126,18 +136,24 @@ def source_named_by(manifest: Manifest, locate: Callable[[str], Source] = Source
     """The checkpoint that an output was made from, if it is still what it was."""
     name, revision = manifest.source.get("name"), manifest.source.get("revision")
     try:
-        original = locate(f"{name}@{revision}" if revision else str(name)).with_adapter(adapter_named_by(manifest))
+        original = locate(f"{name}@{revision}" if revision else str(name))
+        original = as_read_for(manifest, original)
         if original.fingerprint() != manifest.source.get("fingerprint"):
-            raise InputError(
-                "It has changed since." if not original.adapter else "It or its adapter has changed since."
-            )
+            raise InputError("Its adapter has changed since." if original.adapter else "It has changed since.")
     except InputError as error:
         raise InputError(f"The original that the manifest names, {name}, cannot be used. {error}") from error
     return original
 
 
-def adapter_named_by(manifest: Manifest) -> Path | None:
-    return Path(str(name)) if (name := manifest.source.get("adapter")) else None
+def as_read_for(manifest: Manifest | None, source: Source) -> Source:
+    """With the adapter that the manifest names, if this is the very model that it was merged into."""
+    if not manifest or not (name := manifest.source.get("adapter")):
+        return source
+    if source.fingerprint() != manifest.source.get("base_fingerprint"):
+        return source
+    if not Path(str(name), ADAPTER_WEIGHTS).is_file():
+        raise InputError(f"The adapter that was merged into it, {name}, is gone. Put it back, or name a merged model.")
+    return source.with_adapter(Path(str(name)))
 
 
 @cache

@@ -1,7 +1,7 @@
 """Read a checkpoint from the hub through a bounded amount of disk: fetch ahead of the work, and drop after it.
 
 Runs of whole tensors are fetched, and not shards, so a rank takes only its own experts and the shards' layout does
-not matter. Nothing is put in the hub's cache or taken from it; shards that are there already are read in place.
+not matter. Shards that are in the hub's cache already are read in place, and never removed.
 """
 
 import shutil
@@ -20,6 +20,7 @@ from m3q.checkpoint.header import StoredTensor
 from m3q.checkpoint.reader import Checkpoint
 from m3q.checkpoint.source import Source
 
+_FOLDER = ".m3q-spool"
 _CONNECTIONS = 8
 _PIECE_BYTES = 256 << 20  # the hub limits the rate of requests
 
@@ -156,7 +157,7 @@ def spooled(source: Source, capacity: int | None) -> Iterator[Checkpoint]:
     absent = {shard for shard in {tensor.shard for tensor in described.tensors.values()} if not shard.exists()}
     source.download(leaving=absent)
     with ExitStack() as stack:
-        spool = Spool(source, stack.enter_context(_own_folder()), capacity)
+        spool = Spool(source, stack.enter_context(_own_folder(source)), capacity)
         stack.callback(spool.close)
         tensors = {
             name: _SpooledTensor(tensor.spec, tensor.shard, tensor.offset, tensor, spool)
@@ -167,16 +168,22 @@ def spooled(source: Source, capacity: int | None) -> Iterator[Checkpoint]:
         yield _SpooledCheckpoint(described.folder, described.config, tensors, spool)
 
 
-@contextmanager
-def _own_folder() -> Iterator[Path]:
-    """Under HF_HOME, where downloads belong. What killed runs left there is cleared first."""
-    from huggingface_hub import cached_assets_path, constants
-
-    home = cached_assets_path("m3q", subfolder="spool", assets_dir=constants.HF_ASSETS_CACHE)
-    for left in (path for path in home.iterdir() if path.is_dir()):
+def clear_leftovers(source: Source) -> None:
+    """Of runs that were killed."""
+    for left in (path for path in _home(source).glob("*") if path.is_dir()):
         with suppress(Timeout), FileLock(left.with_suffix(".lock"), timeout=0):
             shutil.rmtree(left, ignore_errors=True)
-    folder = home / uuid.uuid4().hex
+
+
+def _home(source: Source) -> Path:
+    """Beside the model's snapshots, so on the disk that is meant for downloads."""
+    return source.folder.parents[1] / _FOLDER
+
+
+@contextmanager
+def _own_folder(source: Source) -> Iterator[Path]:
+    clear_leftovers(source)
+    folder = _home(source) / uuid.uuid4().hex
     with FileLock(folder.with_suffix(".lock")):
         folder.mkdir()
         try:

@@ -109,6 +109,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         "",
         *(f"Wrote {path}" for path in (found["output"], found["plot"]) if path),
         f"Next: {found['commands']['quantize']}",
+        *(["      (with the measured run's own data flags, to reuse its measuring pass)"] if found["curve"] else []),
         f"Then: {found['commands']['serve']}",
     ]
     return lines

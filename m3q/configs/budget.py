@@ -12,6 +12,7 @@ from m3q.errors import InputError
 DEFAULT_DENSE_BITS = 8
 DEFAULT_GROUP_SIZE = 128
 DEFAULT_CONTEXT = 32_768
+SERVING_FIELDS = ("gpus", "context", "concurrency", "cache", "indexer_cache", "utilization", "vision")
 
 
 class Mix(StrEnum):

@@ -42,6 +42,11 @@ class Manifest:
         """Whether the values have lost something since the source, whatever format they are in now."""
         return self.conversion is None or bool(self.conversion.get("is_rounded"))
 
+    @property
+    def group_size(self) -> int | None:
+        """That of the `quantize` run behind it, if there was one."""
+        return {**(self.conversion or {}).get("made_with", {}), **self.settings}.get("group_size")
+
     def width_shares(self) -> dict[int, float]:
         """The share of routed-expert weights at each width."""
         sizes: Counter[int] = Counter()

@@ -11,8 +11,10 @@ from typing import Any
 
 import json5
 
+from m3q.configs.budget import SERVING_FIELDS, Budget
 from m3q.configs.plan import PLAN_FORMAT, LayerWidths
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
+from m3q.configs.settings import settings_of
 from m3q.configs.stored import require_fetched, require_shallow, require_small, too_deep
 from m3q.errors import InputError
 
@@ -20,7 +22,7 @@ MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
 DENSE_ROLES = ("attention", "shared_expert", "dense_mlp")
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
 _DENSE_WIDTHS = (*WIDTHS, UNQUANTIZED)
-_KEYS = ("format", "version", "bits", "group_size", "dense_bits", "pins", "layers")
+_KEYS = ("format", "version", "bits", "group_size", "dense_bits", "pins", "layers", "serving")
 _RUN = re.compile(r"\s*(\d{1,6})(?:\.0)?\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
 
 
@@ -40,6 +42,7 @@ class PlanFile:
     dense_bits: int | None = None
     pinned: dict[tuple[int, str, int], int] = field(default_factory=dict)  # by layer, part and expert
     dense_pins: dict[tuple[str, int], int] = field(default_factory=dict)
+    serving: Budget | None = None  # the GPUs that the solution must fit
     written_pins: list[Any] = field(default_factory=list)
     written_layers: dict[str, Any] = field(default_factory=dict)
 
@@ -50,6 +53,8 @@ class PlanFile:
         for key, choices in (("group_size", GROUP_SIZES), ("dense_bits", _DENSE_WIDTHS)):
             if content.get(key) is not None:
                 setattr(plan, key, _choice(content[key], choices, f"{path}: {key}"))
+        if content.get("serving"):
+            plan.serving = _serving(content["serving"], f"{path}: serving")
         plan.written_layers, plan.written_pins = content.get("layers") or {}, content.get("pins") or []
         if not isinstance(plan.written_layers, dict) or not isinstance(plan.written_pins, list):
             raise InputError(f'{path} needs an object for "layers" and a list for "pins".')
@@ -149,6 +154,14 @@ def _number(value: Any) -> float | None:
         return None if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def _serving(entry: Any, where: str) -> Budget:
+    given = _fields(entry, SERVING_FIELDS, where)
+    try:
+        return settings_of(Budget, given)
+    except InputError as error:
+        raise InputError(f"{where} does not work as the flags of the same names. {error}") from error
 
 
 def _mean(value: Any, where: str) -> float | None:

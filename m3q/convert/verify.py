@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from m3q.checkpoint.reader import Checkpoint
-from m3q.checkpoint.source import Source, adapter_named_by
+from m3q.checkpoint.source import Source, as_read_for
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.convert.checks.findings import Findings
@@ -66,8 +66,7 @@ def _as_it_was_read(checkpoint: Source, source: Source) -> Source:
         raise InputError(
             f"{checkpoint.name} was made from the original of {source.name}. Give --source {read.get('name')}."
         )
-    has_it_merged = ours and theirs and theirs.source.get("fingerprint") == ours.source.get("fingerprint")
-    return source.with_adapter(adapter_named_by(ours)) if ours and not has_it_merged else source
+    return as_read_for(ours, source)
 
 
 def _check_files(folder: Path, manifest: Manifest, findings: Findings) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from m3q.checkpoint.source import Source, source_named_by
+from m3q.checkpoint.source import Source, as_read_for, source_named_by
 from m3q.configs.evaluation import NO_REFERENCE
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
@@ -52,7 +52,7 @@ def find_reference(candidates: Sequence[Subject], given: str | None, progress: P
     if given == NO_REFERENCE:
         return None
     if given:
-        return Subject.of(Source.locate(given))
+        return Subject.of(as_read_for(Manifest.of(candidates[0].source.folder), Source.locate(given)))
     first, manifests = candidates[0], [Manifest.of(candidate.source.folder) for candidate in candidates]
     originals = {manifest.source.get("fingerprint"): manifest for manifest in manifests if manifest}
     if len(originals) > 1:

@@ -131,7 +131,12 @@ def _fitting(
         return _Update(pieces, 1, experts, False, parts)
     if len(shape) != 2 + is_stack(role) or not (rank := (found.get("A") or (0,))[0] // experts):
         return None
-    is_transposed = role.kind is Kind.EMBEDDING or (is_stack(role) and config.transposes_stacks)
+    if is_stack(role) and config.transposes_stacks is None:
+        raise InputError(
+            f'{ADAPTER_CONFIG} has no "peft_version", and releases of PEFT store the factors of {module} in different '
+            'ways. Add the release that saved it, such as "0.17.1".'
+        )
+    is_transposed = role.kind is Kind.EMBEDDING or (is_stack(role) and bool(config.transposes_stacks))
     rows, columns = shape[-2:][:: -1 if is_transposed else 1]
     wanted: dict[str, Shape] = {"A": (experts * rank, columns), "B": (rows, experts * rank)}
     if config.is_dora and not is_transposed:

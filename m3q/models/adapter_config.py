@@ -13,7 +13,7 @@ from m3q.errors import InputError
 # The other ways to start, such as PiSSA, change the base weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _NOT_MERGEABLE = ("alora_invocation_tokens", "layer_replication", "use_qalora", "fan_in_fan_out", "use_bdlora")
-_FIRST_WITH_UPRIGHT_STACKS = (0, 19)
+_FIRST_WITH_UPRIGHT_STACKS = (0, 19, 1)
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class AdapterConfig:
     is_rank_stabilized: bool
     is_dora: bool
     # Older releases of PEFT read stacked experts as [expert, in, out]. The shapes alone do not always tell.
-    transposes_stacks: bool
+    transposes_stacks: bool | None  # None if it names no release
 
     @classmethod
     def load(cls, path: Path) -> "AdapterConfig":
@@ -40,9 +40,15 @@ class AdapterConfig:
             isinstance(n, int | float) and math.isfinite(n) for n in (alpha, *patterns.values())
         ):
             raise InputError(f"{path} needs numbers for lora_alpha and in alpha_pattern. Save the adapter again.")
-        release = tuple(map(int, re.findall(r"\d{1,6}", str(config.get("peft_version")))[:2]))
+        release = tuple(map(int, re.findall(r"\d{1,6}", str(config.get("peft_version")))[:3]))
         is_rank_stabilized, is_dora = bool(config.get("use_rslora")), bool(config.get("use_dora"))
-        return cls(config["lora_alpha"], patterns, is_rank_stabilized, is_dora, release < _FIRST_WITH_UPRIGHT_STACKS)
+        return cls(
+            config["lora_alpha"],
+            patterns,
+            is_rank_stabilized,
+            is_dora,
+            release < _FIRST_WITH_UPRIGHT_STACKS if release else None,
+        )
 
     def scale(self, module: str, rank: int) -> float:
         """The first pattern that matches the end of the name counts. It may name the module's `weight` too."""

@@ -7,6 +7,7 @@ tokens, reads each once and keeps none.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from m3q.models.model import Model, is_finite
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, Kind, Role
 from m3q.ranks.team import ALONE, Team
 
-_READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
+READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
 _BATCH_TOKENS = 4096
 _EXPERT_TOKENS = 16384
 
@@ -204,9 +205,14 @@ class Layer:
         if self.device.type == "cpu":
             yield from ((number, self.expert(number)) for number in numbers)
             return
-        with ThreadPoolExecutor(_READ_AHEAD) as pool:
-            ahead: deque[Future[Expert]] = deque(pool.submit(self.expert, n) for n in numbers[:_READ_AHEAD])
-            for place, number in enumerate(numbers, _READ_AHEAD):
+        with ThreadPoolExecutor(READ_AHEAD) as pool:
+            ahead: deque[Future[Expert]] = deque(pool.submit(self.expert, n) for n in numbers[:READ_AHEAD])
+            for place, number in enumerate(numbers, READ_AHEAD):
                 if place < len(numbers):
                     ahead.append(pool.submit(self.expert, numbers[place]))
-                yield number, ahead.popleft().result()
+                yield number, self._awaited(ahead.popleft(), number)
+
+    def _awaited(self, reading: Future[Expert], number: int) -> Expert:
+        with suppress(torch.OutOfMemoryError):  # the caller's last work held memory that is free by now
+            return reading.result()
+        return self.expert(number)

@@ -101,9 +101,7 @@ class Model:
     def describe(self, source: Source, fingerprint: str) -> dict[str, Any]:
         """For the manifest of what is made from this model."""
         return {
-            "name": source.name,
-            "revision": source.revision,
-            **({"adapter": str(source.adapter)} if source.adapter else {}),
+            **source.describe(),
             "fingerprint": fingerprint,
             "family": self.family.title,
             "total_bytes": self.checkpoint.total_bytes,

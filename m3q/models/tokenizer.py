@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from m3q.configs.stored import read_json
 from m3q.errors import InputError
 
+TEMPLATE_FILE = "chat_template.jinja"
 _ADVICE = "Copy the model's tokenizer files there, or give --calib rows of input_ids."
 
 
@@ -18,3 +20,11 @@ def load_tokenizer(folder: Path, advice: str = _ADVICE) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exception
         raise InputError(f"The tokenizer in {folder} does not load ({error}). {advice}") from error
+
+
+def chat_template_in(folder: Path) -> str | None:
+    """Without loading the tokenizer, of which an adapter's folder may have only a part."""
+    if (path := folder / TEMPLATE_FILE).is_file():
+        return path.read_text(encoding="utf-8", errors="replace")
+    found = read_json(path).get("chat_template") if (path := folder / "tokenizer_config.json").is_file() else None
+    return found if isinstance(found, str) else None

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
+from m3q.checkpoint.source import Source
+from m3q.configs.manifest import MEASUREMENT_FILE, Manifest
 from m3q.configs.measurement import LayerCosts, Measurement
 from m3q.configs.plan import Plan
+from m3q.configs.progress import Progress
 from m3q.configs.stored import replacing
 from m3q.errors import InputError
 from m3q.plotting import figure_of, svg_of
@@ -17,29 +19,33 @@ from m3q.sizing.solve import predicted_loss, solve
 _BITS = (2.0, 2.25, 2.5, 2.75, 3.0, 3.25, 3.5, 3.75, 4.0, 4.5, 5.0, 6.0)
 
 
-def find_measurement(source_name: str, folder: Path) -> Path | None:
-    """The checkpoint's own, or that of the newest output of this source in the current folder."""
-    if (folder / MEASUREMENT_FILE).is_file():
-        return folder / MEASUREMENT_FILE
-    for path in sorted(Path().glob(f"*/{MEASUREMENT_FILE}"), key=lambda path: -path.stat().st_mtime_ns):
-        if (
-            path.with_name(MANIFEST_FILE).exists()
-            and Manifest.load(path.with_name(MANIFEST_FILE)).source.get("name") == source_name
-        ):
-            return path
-    return None
-
-
-def load_costs(path: Path, problem: Problem) -> Mapping[int, LayerCosts]:
-    costs, architecture = (
-        Measurement.load(path / MEASUREMENT_FILE if path.is_dir() else path).layers,
+def find_costs(
+    given: Path | None, source: Source, problem: Problem, progress: Progress
+) -> Mapping[int, LayerCosts] | None:
+    """From the file or folder given, the checkpoint's own measurement, or the newest of this source's outputs here."""
+    path = given or (source.folder if (source.folder / MEASUREMENT_FILE).is_file() else _newest_output(source, problem))
+    if not path:
+        return None
+    measurement, architecture = (
+        Measurement.load(path / MEASUREMENT_FILE if path.is_dir() else path),
         problem.model.architecture,
     )
-    if tuple(sorted(costs)) != architecture.moe_layers or any(
-        len(c.tokens) != architecture.experts for c in costs.values()
-    ):
+    experts = {len(costs.tokens) for costs in measurement.layers.values()}
+    if tuple(sorted(measurement.layers)) != architecture.moe_layers or experts != {architecture.experts}:
         raise InputError(f"{path} has other layers or experts than this model. Give the model's own --measurement.")
-    return costs
+    progress.say(f"Solving with the measurement in {path}.")
+    if (measured := measurement.made_from.get("group_size", problem.group_size)) != problem.group_size:
+        progress.say(f"warning: It is for groups of {measured}, so its widths suit {problem.group_size} less well.")
+    return measurement.layers
+
+
+def _newest_output(source: Source, problem: Problem) -> Path | None:
+    for path in sorted(Path().glob(f"*/{MEASUREMENT_FILE}"), key=lambda path: -path.stat().st_mtime_ns):
+        if (manifest := Manifest.of(path.parent)) and manifest.group_size == problem.group_size:
+            made_from = tuple(map(manifest.source.get, ("name", "revision", "adapter")))
+            if made_from == (source.name, source.revision, None):
+                return path.parent
+    return None
 
 
 def loss_curve(problem: Problem, costs: Mapping[int, LayerCosts]) -> list[dict[str, Any]]:

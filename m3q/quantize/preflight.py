@@ -1,5 +1,6 @@
 """Refuse a run that cannot finish, from the config and the headers."""
 
+from m3q.checkpoint.spool import clear_leftovers
 from m3q.checkpoint.work import WorkFolder
 from m3q.configs.progress import Progress
 from m3q.configs.units import size_text
@@ -11,6 +12,8 @@ from m3q.tuning.resources import require_room
 
 def require_feasible(job: Job, work: WorkFolder, progress: Progress) -> None:
     source, recipe = job.tuning.source, job.recipe
+    if source.revision:
+        clear_leftovers(source)
     if recipe.max_disk and source.is_complete():
         progress.say(f"{source.name} is on the disk already, so --max-disk has no effect.")
     elif recipe.max_disk:
@@ -27,4 +30,6 @@ def _check_spool(survey: Survey, max_disk: int, ranks: int, progress: Progress) 
             f"Give {size_text(least, up=True)} or more."
         )
     if max_disk < (two_layers := 2 * survey.total_bytes // len(survey.architecture.moe_layers)):
-        progress.say(f"With --max-disk under about {size_text(two_layers)}, the work will wait for downloads.")
+        progress.say(
+            f"With --max-disk under about {size_text(two_layers)}, the work waits, and fetches some tensors again."
+        )

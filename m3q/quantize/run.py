@@ -1,6 +1,6 @@
 """`m3q quantize`, from the top."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ import torch
 
 from m3q.checkpoint.reader import CONFIG_FILE
 from m3q.checkpoint.side_files import SideFiles
+from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder, output_folder
 from m3q.checkpoint.writer import write_index
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
@@ -17,10 +18,11 @@ from m3q.configs.plan import Plan
 from m3q.configs.plan_file import PlanFile
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Recipe
-from m3q.configs.stored import write_json
+from m3q.configs.stored import replacing, write_json
 from m3q.configs.units import size_text
 from m3q.models.planned import extent_of
 from m3q.models.roles import Kind
+from m3q.models.tokenizer import TEMPLATE_FILE, chat_template_in
 from m3q.quantize import follower
 from m3q.quantize.job import Job, prepare
 from m3q.quantize.output import Output
@@ -28,7 +30,7 @@ from m3q.quantize.passes import run_passes
 from m3q.quantize.preflight import require_feasible
 from m3q.quantize.record import manifest_of
 from m3q.ranks.joining import assembled
-from m3q.ranks.team import RankLost, Team
+from m3q.ranks.team import ALONE, RankLost, Team
 from m3q.sizing.build import Build
 from m3q.tuning.team_store import TeamStore
 
@@ -38,14 +40,18 @@ def quantize(
     source_name: str, recipe: Recipe, folder: Path | None, *, overwrite: bool = False, progress: Progress
 ) -> tuple[Path, Manifest]:
     """On the leader, if there are several ranks."""
-    with WorkFolder.locked(output_folder(source_name, folder, recipe.label)) as work:
+    with ExitStack() as stack:
+        # torchrun's ranks are waiting already. Others are started only once there is work for them.
+        team = stack.enter_context(assembled((), follower.__name__))
+        work = stack.enter_context(WorkFolder.locked(output_folder(source_name, folder, recipe.label)))
         job = prepare(work.locate(source_name).with_adapter(recipe.lora), recipe, work, progress)
         if not (manifest := work.admit(job.settings, overwrite, progress)):
             require_feasible(job, work, progress)
-        with assembled(() if manifest else recipe.devices, follower.__name__) as team:
-            manifest = manifest or _make(job, team, work, progress)
-            with suppress(RankLost):  # the work is done
-                team.told(lambda: None)
+            if team is ALONE:
+                team = stack.enter_context(assembled(recipe.devices, follower.__name__))
+            manifest = _make(job, team, work, progress)
+        with suppress(RankLost):  # the work is done
+            team.told(lambda: None)
     return work.output, manifest
 
 
@@ -55,6 +61,7 @@ def _make(job: Job, team: Team, work: WorkFolder, progress: Progress) -> Manifes
         side_files = SideFiles.of(stream.model.checkpoint, reserved=(MANIFEST_FILE, PLAN_FILE, MEASUREMENT_FILE))
         work.begin(job.settings)
         job.tuning.remember_windows(work)
+        left_out = side_files.left_out | _stage_adapters_template(job.tuning.source, work, progress)
         _stage_what_passes_through(Output(stream.model, job.problem.plan()), side_files, work)
         if job.measure_cache and job.measure_cache.restore(work):
             progress.say(f"Reusing the measurement in {job.measure_cache.folder}.")
@@ -64,10 +71,21 @@ def _make(job: Job, team: Team, work: WorkFolder, progress: Progress) -> Manifes
     write_index(work.staged, [shard.name for shard in output.shards.values()])
     output.plan.save(work.staged / PLAN_FILE)
     write_json(work.staged / CONFIG_FILE, output.config())
-    manifest = manifest_of(job, output, costs, reports, side_files.left_out, work.staged_files())
+    manifest = manifest_of(job, output, costs, reports, left_out, work.staged_files())
     manifest.save(work.staged / MANIFEST_FILE)
     work.publish()
     return manifest
+
+
+def _stage_adapters_template(source: Source, work: WorkFolder, progress: Progress) -> dict[str, str]:
+    """A tuned model needs the template that it was trained with. Returns what that leaves out, with the reason."""
+    template = chat_template_in(source.adapter) if source.adapter else None
+    if not template or template == chat_template_in(source.folder):
+        return {}
+    progress.say("The adapter has a chat template of its own, which the output gets.")
+    with replacing(work.staged / TEMPLATE_FILE) as file:
+        file.write(template.encode())
+    return {TEMPLATE_FILE: "the adapter's own took its place"}
 
 
 def _stage_what_passes_through(output: Output, side_files: SideFiles, work: WorkFolder) -> None:

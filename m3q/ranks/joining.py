@@ -60,7 +60,7 @@ def follow_leader(work: Callable[[Team, str], None]) -> None:
 
 @contextmanager
 def _joined(store: Any, team: Team) -> Iterator[Team]:
-    with heartbeat(store, team.rank, team.size):
+    with heartbeat(store.clone(), team.rank, team.size):  # a wait on the store would hold its connection
         dist.init_process_group("gloo", store=store, rank=team.rank, world_size=team.size, timeout=ENDLESS)
         try:
             yield team

@@ -1,6 +1,8 @@
 """What ranks do together. Every rank must make the same calls in the same order; alone, each call costs nothing."""
 
+import os
 import socket
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +16,8 @@ from m3q.errors import RunError
 
 # Ranks wait for hours while the leader downloads. The heartbeat, and not this, finds a rank that is gone.
 ENDLESS = timedelta(days=30)
+_NCCL_TIMEOUT = timedelta(minutes=5)  # all ranks have met by then, so only a broken link takes so long
+_NO_NCCL = "M3Q_NO_NCCL"
 
 T = TypeVar("T")
 
@@ -39,18 +43,24 @@ class Team:
         """NCCL needs a GPU for each rank. Ranks that share one stay with gloo."""
         if self.size == 1 or device.type != "cuda":
             return self
-        cards = self.gathered((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
-        if len(set(cards)) < self.size:
+        card = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
+        cards = self.gathered(None if os.environ.get(_NO_NCCL) == "1" else card)
+        if None in cards or len(set(cards)) < self.size:
             return self
         with self._together():
-            return replace(self, nccl=dist.new_group(backend="nccl", timeout=ENDLESS))
+            team = replace(self, nccl=dist.new_group(backend="nccl", timeout=_NCCL_TIMEOUT))
+        team.add_up(torch.ones(1, device=device)).item()  # NCCL starts lazily, and a fault must show before the work
+        return team
 
     def deal(self, loads: Sequence[int]) -> list[int]:
         """This rank's items. They are dealt back and forth from the heaviest, so that ranks keep in step."""
-        order: Sequence[int] = range(len(loads))
-        if self.size > 1 and not self.has_fixed_shares:
-            order = sorted(order, key=lambda item: -loads[item])
+        items = range(len(loads))
+        if self.size == 1:
+            return list(items)
+        if self.has_fixed_shares:  # shards are in the order of their names, and neighbours come in one request
+            return sorted(items, key=str)[self.rows(len(loads))]
         seats = self.rank, 2 * self.size - 1 - self.rank
+        order = sorted(items, key=lambda item: -loads[item])
         return [item for place, item in enumerate(order) if place % (2 * self.size) in seats]
 
     def rows(self, count: int, rank: int | None = None) -> slice:
@@ -148,7 +158,10 @@ class Team:
         except torch.OutOfMemoryError as error:  # not to be retried: the others are halfway through the call
             raise MemoryError(str(error)) from error
         except RuntimeError as error:
-            raise RankLost(f"Rank {self.rank} lost touch with another rank, which has stopped.") from error
+            cause = textwrap.shorten(str(error), 300)
+            if "nccl" in cause.lower():
+                raise RunError(f"NCCL failed on rank {self.rank} ({cause}). {_NO_NCCL}=1 uses gloo instead.") from error
+            raise RankLost(f"Rank {self.rank} lost touch with another rank ({cause}).") from error
 
 
 ALONE = Team()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Budget
+from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, SERVING_FIELDS, Budget
 from m3q.configs.gpus import Gpus
 from m3q.configs.measurement import LayerCosts
 from m3q.configs.plan import Plan
@@ -37,6 +37,9 @@ class Problem:
         if not model.architecture.moe_layers:
             raise InputError("config.json describes no layer with experts, so there is nothing to quantize.")
         file = PlanFile.load(budget.plan, extent_of(model.architecture)) if budget.plan else PlanFile()
+        if file.serving and budget.gpus is None:
+            serving = {name: getattr(file.serving, name) for name in SERVING_FIELDS}
+            budget = replace(budget, bits=budget.bits or (None if budget.size else file.bits), **serving)
         problem = cls(model, budget, file, named_gpus(budget.gpus) if budget.gpus is not None else None)
         problem._require_consistent()
         problem._require_packable()

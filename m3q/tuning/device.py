@@ -12,7 +12,7 @@ from m3q.errors import InputError
 from m3q.tuning.backend import triton_failure
 
 _FIRST_WITH_BF16 = (8, 0)
-_CUDA_OVERHEAD = 2**30  # the context and the libraries' code, which torch's allocator does not count
+CUDA_OVERHEAD = 2**30  # the context and the libraries' code, which torch's allocator does not count
 
 
 def choose_device(name: str, earlier_type: str | None, progress: Progress) -> torch.device:
@@ -60,7 +60,7 @@ def usable_memory(device: torch.device, cap: int | None) -> int:
     if device.type == "cpu":
         return min(psutil.virtual_memory().available, cap or sys.maxsize)
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return min(free, max(cap - _CUDA_OVERHEAD, 0) if cap else free)
+    return min(free, max(cap - CUDA_OVERHEAD, 0) if cap else free)
 
 
 def limit_memory(device: torch.device, cap: int | None) -> None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from m3q.configs.effort import Preset
 from m3q.configs.recipe import Engine
 from m3q.models.architecture import Architecture
+from m3q.models.layer import READ_AHEAD
 
 # Experts are tuned in groups of this size, counted in the elements of each one's largest metric: 4 for M3.
 _GROUP_ELEMENTS = 160_000_000
-_BYTES_PER_GROUP_ELEMENT = 40
+_BYTES_PER_GROUP_ELEMENT = 48
+_BYTES_PER_METRIC_ELEMENT = 16
 _AUTO_ROUND_BYTES_PER_WEIGHT = 18
 _UNCOUNTED_FILES = 1.02  # a draft model, the tokenizer and the shards' headers
 
@@ -50,6 +52,8 @@ class Needs:
         """On the device, with so many experts at once."""
         architecture = self.architecture
         tuner = group * max(architecture.hidden_size, 2 * architecture.expert_width) ** 2 * _BYTES_PER_GROUP_ELEMENT
+        tuner += architecture.hidden_size**2 * _BYTES_PER_METRIC_ELEMENT
+        tuner += READ_AHEAD * architecture.layer_expert_weights // architecture.experts * self.itemsize
         if self.engine is Engine.AUTO_ROUND:
             tuner = architecture.layer_expert_weights * _AUTO_ROUND_BYTES_PER_WEIGHT
         head = architecture.vocab_size * architecture.hidden_size * self.itemsize

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def weights(run):
 
 def spooled_bytes(tmp_path):
     total = 0
-    for path in (tmp_path / "hf/assets").glob("m3q/*/*/*/*"):
+    for path in (tmp_path / "hf/hub").glob("*/.m3q-spool/*/*"):
         with suppress(FileNotFoundError):
             total += path.stat().st_size
     return total
@@ -165,3 +166,12 @@ def test_plan_fetches_only_the_config(hub, trained):
     hub.publish(trained("m3"))
     runs.command("plan", REPO, "--bits", 3.2)
     assert [name for name, size in hub.sent.items() if size] == ["config.json"]
+
+
+def test_what_a_killed_run_left_is_cleared_before_the_disk_is_judged(hub, trained, tmp_path, monkeypatch):
+    hub.publish(trained("m2"))
+    left = Source.locate(REPO).folder.parents[1] / ".m3q-spool/killed/piece"
+    left.parent.mkdir(parents=True)
+    left.touch()
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0 if left.exists() else 10**9))
+    runs.quantize(REPO, tmp_path / "out", "--effort", "rtn", "--max-disk", "2MB", calibrated=False)

@@ -1,6 +1,7 @@
 """--lora against PEFT's own merge."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from m3q.configs.evaluation import Backend, Evaluation
 from m3q.eval.backends.choice import Answerer
 from m3q.eval.subjects import Subject
 from m3q.models.model import Model
+from m3q.models.tokenizer import load_tokenizer
 from tests import runs, tiny
 
 peft = pytest.importorskip("peft")
@@ -80,14 +82,14 @@ def test_merge_equals_pefts(trained, tmp_path, case):
     assert_equal_to_the_last_bit_or_so(merged_by_m3q(trained(family), tmp_path), expected)
 
 
-def test_stacks_from_before_peft_0_19_have_their_factors_the_other_way_round(trained, tmp_path):
+def test_stacks_from_before_peft_0_19_1_have_their_factors_the_other_way_round(trained, tmp_path):
     expected = trained_adapter(trained("granite"), tmp_path, target_modules=[], target_parameters=EXPERTS)
     tensors = load_file(tmp_path / "adapter_model.safetensors")
     for name in [name for name in tensors if ".lora_A." in name]:
         first, second = tensors[name].view(8, 4, -1), tensors[other := name.replace("_A.", "_B.")].view(-1, 4, 8)
         tensors[name], tensors[other] = second.permute(2, 1, 0).reshape(32, -1), first.permute(2, 1, 0).reshape(-1, 32)
     save_file(tensors, tmp_path / "adapter_model.safetensors")
-    edit_config(tmp_path, peft_version="0.18.1")
+    edit_config(tmp_path, peft_version="0.19.0")
     assert_equal_to_the_last_bit_or_so(merged_by_m3q(trained("granite"), tmp_path), expected)
 
 
@@ -107,10 +109,25 @@ def test_every_later_command_takes_the_merged_model_for_the_original(trained, ed
     runs.verify(found, "--source", trained("m3"))
     fp4 = [runs.convert(f, tmp_path / f"{f.name}-4", "mxfp4", "--effort", "rtn").folder for f in (found, expected)]
     torch.testing.assert_close(*map(tiny.read, fp4), rtol=0, atol=0)
-    reports = [
-        runs.evaluate(f, tmp_path / f"{f.name}-kl", "kl", "--limit", 1, "--seq-len", 48) for f in (found, expected)
+    kls = [
+        runs.evaluate(folder, tmp_path / "report", "kl", "--limit", 1, "--seq-len", 48, *flags)["results"]["kl"]["mean"]
+        for folder, *flags in ([expected], [found], [found, "--reference", trained("m3")], [found, "--reference", twin])
     ]
-    assert reports[0]["results"]["kl"]["candidate"] == pytest.approx(reports[1]["results"]["kl"]["candidate"])
+    assert kls == pytest.approx([kls[0]] * 4)
+    runs.verify(found, "--source", twin)
+    command = json.loads(runs.command("plan", found, "--bits", 2.5, "--json").stdout)["commands"]["quantize"]
+    assert f"--lora {adapter}" in command
+
+
+def test_output_gets_the_adapters_chat_template_and_says_when_the_adapter_is_gone(trained, m3_adapter, tmp_path):
+    adapter = shutil.copytree(m3_adapter[0], tmp_path / "adapter")
+    (adapter / "tokenizer_config.json").write_text(json.dumps({"chat_template": "Tuned. " + tiny.CHAT_TEMPLATE}))
+    made = runs.quantize(trained("m3"), tmp_path / "out", "--effort", "rtn", "--lora", adapter, calibrated=False).folder
+    native = runs.convert(made, tmp_path / "native").folder
+    assert load_tokenizer(native).chat_template.startswith("Tuned.")
+    runs.verify(native, "--source", trained("m3"))
+    shutil.rmtree(adapter)
+    assert f"{adapter}, is gone" in runs.command("verify", native, "--source", trained("m3"), status=2).stderr
 
 
 STRAY = "base_model.model.model.language_model.layers.7.self_attn.q_proj.lora_A.weight"
@@ -127,6 +144,7 @@ FACTOR = STRAY.replace(".7.", ".1.")
         (dict.clear, {}, "holds no tensor"),
         (len, {"init_lora_weights": "pissa"}, "init_lora_weights 'pissa'"),
         (len, {"peft_type": "IA3"}, "peft_type 'IA3'"),
+        (len, {"peft_version": None}, 'no "peft_version"'),
         (len, {"lora_alpha": None}, "lora_alpha"),
     ],
 )

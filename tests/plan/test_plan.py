@@ -12,7 +12,7 @@ import torch
 from m3q.configs.gpus import GIB
 from m3q.configs.measurement import Measurement
 from tests import real, runs, tiny
-from tests.sizing.test_solve import random_costs
+from tests.sizing.test_solve import layer_costs, random_costs
 
 
 def plan(source, *flags, status=0):
@@ -145,3 +145,24 @@ def test_it_does_not_import_transformers(trained):
         "import sys; from m3q.cli.app import app; app(standalone_mode=False); assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program, "plan", trained("m3"), "--gpus", "1xH100"], check=True)
+
+
+@pytest.mark.parametrize("through_file", [True, False])
+def test_next_command_keeps_each_stage_of_a_pipeline_within_its_gpu(config_of, tmp_path, through_file):
+    source, gpus = config_of("MiniMax-M3"), ("--gpus", "3x80GB", "--context", "40k")
+    found = plan(source, *gpus, *(("-o", tmp_path / "open.json") if through_file else ()))
+    rising = {layer: layer_costs([1.03**layer] * 128, [1.03**layer] * 128, [999] * 128) for layer in range(3, 60)}
+    Measurement({}, rising).save(tmp_path / "costs.json")
+    budget = shlex.split(found["commands"]["quantize"])[3:-2]
+    plan(source, *budget, "--measurement", tmp_path / "costs.json", "-o", tmp_path / "solved.json")
+    solved = plan(source, *gpus, "--plan", tmp_path / "solved.json")
+    assert solved["fits"] and solved["expert_bits"] < found["expert_bits"]
+
+
+def test_measurement_for_other_groups_is_not_taken_unasked(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = runs.quantize(trained("m2"), tmp_path / "out", "--effort", "rtn", "--group-size", 64).folder
+    assert (
+        not plan(trained("m2"), "--bits", 3)["curve"] and plan(trained("m2"), "--bits", 3, "--group-size", 64)["curve"]
+    )
+    assert "--group-size 64" in plan(output, "--bits", 3)["commands"]["quantize"]

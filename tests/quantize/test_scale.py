@@ -49,7 +49,7 @@ def test_max_memory_sets_the_group_or_refuses(trained, tmp_path, group_sizes, mo
     assert "Raise --max-memory" in runs.quantize(trained("m2"), tmp_path / "o", "--max-memory", "90MB", status=2).stderr
 
 
-def test_second_budget_reuses_the_measurement_and_other_data_does_not(trained, tmp_path):
+def test_second_budget_reuses_the_measurement_and_other_data_does_not(trained, editable, tmp_path):
     def quantize(name, *flags, **options):
         return runs.quantize(trained("m3"), tmp_path / name, "--samples", 4, *flags, **options)
 
@@ -60,6 +60,8 @@ def test_second_budget_reuses_the_measurement_and_other_data_does_not(trained, t
     assert runs.contents(second.folder) == runs.contents(quantize("fresh", "--bits", 2.5).folder)
     for flags in (("--samples", 5), ("--seed", 1), ("--group-size", 64)):
         assert "Measuring" in quantize(flags[0], *flags, cache=True).stderr
+    changed = editable("m3", lambda tensors: tensors["language_model.lm_head.weight"].mul_(2))
+    assert "Measuring" in runs.quantize(changed, tmp_path / "changed", "--samples", 4, cache=True).stderr
 
 
 def test_cache_that_cannot_be_written_costs_nothing(trained, tmp_path, monkeypatch):

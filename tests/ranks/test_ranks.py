@@ -13,13 +13,14 @@ import pytest
 import torch
 
 from m3q.ranks.team import Team
-from tests import runs, tiny
+from tests import runs
 
 STANDARD = ("--effort", "standard", "--dense-bits", 4, "--fresh")
-# Each rank notes the experts that it reads. The one named in STOP_RANK sends itself STOP_SIGNAL at the last layer.
+# Each rank notes the experts that it reads, and the drift cancelled. STOP_RANK gets STOP_SIGNAL at the last layer.
 SPY = """
-import os, signal
+import os, signal, time
 from m3q.tuning import m3q_engine
+from m3q.tuning.drift import Drift
 from m3q.models.layer import Layer
 
 def tune_layer(task, *rest, tune=m3q_engine.tune_layer):
@@ -32,7 +33,15 @@ def expert(layer, number, read=Layer.expert):
         print(layer.team.rank, layer.index, number, file=log)
     return read(layer, number)
 
-m3q_engine.tune_layer, Layer.expert = tune_layer, expert
+def absorb(drift, *given, absorb=Drift.absorb):
+    before, result = drift._missing.clone(), absorb(drift, *given)
+    with open(os.environ["READS"] + "-drift", "a") as log:
+        print(drift._team.rank, (drift._missing - before).abs().sum().item(), file=log)
+    return result
+
+if os.environ.get("RANK") == "0":  # under torchrun, a leader that is slower to start than the others' patience
+    time.sleep(8)
+m3q_engine.tune_layer, Layer.expert, Drift.absorb = tune_layer, expert, absorb
 """
 
 
@@ -59,16 +68,14 @@ def launch(trained, tmp_path):
 
 @pytest.fixture(scope="module")
 def alone(trained, tmp_path_factory):
-    run = runs.quantize(trained("m3"), tmp_path_factory.mktemp("alone") / "out", *STANDARD)
-    return run, runs.kl_from_source(trained("m3"), run.folder)
+    return runs.quantize(trained("m3"), tmp_path_factory.mktemp("alone") / "out", *STANDARD)
 
 
 def on_cpus(count):
     return "--device", "auto", "--devices", ",".join(["cpu"] * count)
 
 
-def assert_as_good_as(alone, run, source):
-    expected, kl = alone
+def assert_as_good_as(expected, run, source):
     costs = [
         torch.tensor(
             [layer["gate_up"] + layer["down"] for layer in each.json("m3q-measurement.json")["layers"].values()]
@@ -76,10 +83,11 @@ def assert_as_good_as(alone, run, source):
         for each in (run, expected)
     ]
     torch.testing.assert_close(*costs, rtol=0.02, atol=0)
-    first, wanted = (each.manifest["layers"]["1"] for each in (run, expected))
-    assert first["tokens"] == pytest.approx(wanted["tokens"], abs=12)
-    assert first["weight_error"] == pytest.approx(wanted["weight_error"], rel=0.25)
-    assert runs.kl_from_source(source, run.folder) == pytest.approx(kl, rel=0.15)
+    for layer in "12":
+        found, wanted = (each.manifest["layers"][layer] for each in (run, expected))
+        assert found["tokens"] == pytest.approx(wanted["tokens"], abs=12)
+        assert found["weight_error"] == pytest.approx(wanted["weight_error"], rel=0.25)
+        assert sum(found["output_error"]) == pytest.approx(sum(wanted["output_error"]), rel=0.1)
     runs.verify(run.folder, "--source", source)
 
 
@@ -103,20 +111,23 @@ def test_four_ranks_read_only_their_own_experts_and_match_one_worker(trained, la
     runs_of_one = 2 * 8 * 4  # layers × experts × passes: forward, backward, the source's stream, and tuning
     ranks = [line.split()[0] for line in (tmp_path / "reads").read_text().splitlines()]
     assert all(runs_of_one / 4 - 4 <= ranks.count(rank) <= runs_of_one / 4 for rank in "0123")
+    rounds = [line.split() for line in (tmp_path / "reads-drift").read_text().splitlines()]
+    (first_round,) = {next(amount for who, amount in rounds if who == rank) for rank in "0123"}
+    assert float(first_round) > 0
 
 
 def test_killed_rank_ends_the_job_and_torchrun_goes_on_with_another_number(trained, launch, alone):
-    run = launch(*on_cpus(3), STOP_RANK="2", STOP_SIGNAL="SIGKILL")
+    run = launch(*on_cpus(2), STOP_RANK="1", STOP_SIGNAL="SIGKILL")
     assert run.status == 1 and not (run.folder / "config.json").exists()
-    assert "Rank 2 was ended by SIGKILL" in json.loads(run.stdout)["error"] and "run the same command" in run.stderr
+    assert "Rank 1 was ended by SIGKILL" in json.loads(run.stdout)["error"] and "run the same command" in run.stderr
     assert "Traceback" not in run.stderr
 
     # torchrun's own store listens on every address, so it gets a network of its own.
     private = "unshare", "-rn", sys.executable, "-m", "tests.ranks.on_loopback"
     if subprocess.run([*private, "true"], capture_output=True).returncode:
         pytest.skip("needs `unshare` and leave to make a network namespace")
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    run = launch(through=(*private, *torchrun), GLOO_SOCKET_IFNAME="lo")
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"
+    run = launch(through=(*private, *torchrun), GLOO_SOCKET_IFNAME="lo", M3Q_RANK_TIMEOUT="6")
     assert run.status == 0, run.stderr
     assert "2 of 3 layers were already finished" in run.stderr and "Measuring" not in run.stderr
     assert json.loads(run.stdout)["expert_bits"] <= 3.2
@@ -157,9 +168,6 @@ def test_two_ranks_on_one_gpu_match_one(trained, launch, tmp_path):
     expected = runs.quantize(trained("m3"), tmp_path / "alone", *STANDARD, "--device", "cuda")
     run = launch("--device", "auto", "--devices", "0,0")
     assert run.status == 0, run.stderr
-
-    def decoded(folder):
-        return tiny.read(runs.convert(folder, folder.with_name(f"{folder.name}-bf16"), "bf16").folder)
-
-    kls = [runs.kl_from_source(trained("m3"), each.folder, decoded) for each in (run, expected)]
-    assert kls[0] == pytest.approx(kls[1], rel=0.2)
+    errors = [sum(each.manifest["layers"]["2"]["output_error"]) for each in (run, expected)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.2)
+    runs.verify(run.folder, "--source", trained("m3"))
