@@ -18,6 +18,7 @@ test: lint
 
 # Each vLLM pins its own transformers and compressed-tensors, so each has its own environment.
 test-vllm:
+	ln -sfn .venv-vllm-$(lastword $(VLLM_VERSIONS)) .venv-vllm
 	$(MAKE) --jobs --output-sync $(VLLM_VERSIONS:%=test-vllm-%)
 
 test-vllm-%:

@@ -1,7 +1,7 @@
 """m3q's commands as functions. These names, and no others in the package, are kept stable.
 
-`settings` are the command's flags, with underscores, as values or as the text that the flag takes. Each function
-returns what the command prints with `--json`. torch is imported when one is called.
+`settings` are the command's flags, with underscores. Each function returns what the command prints with `--json`.
+torch is imported when one is called.
 """
 
 import json
@@ -22,11 +22,21 @@ from m3q.configs.recipe import Recipe
 from m3q.configs.serve import ServeSettings
 from m3q.configs.settings import settings_of
 from m3q.configs.torchrun import is_follower, torchrun_place
-from m3q.errors import InputError
+from m3q.errors import CheckError, InputError, RunError
 
 __all__ = [
-    *("plan", "quantize", "rehearse", "convert", "verify", "inspect", "evaluate", "serve_command"),
-    *("Progress", "InputError", "CheckError", "RunError"),
+    "CheckError",
+    "InputError",
+    "Progress",
+    "RunError",
+    "convert",
+    "evaluate",
+    "inspect",
+    "plan",
+    "quantize",
+    "rehearse",
+    "serve_command",
+    "verify",
 ]
 
 Place = str | Path  # a folder or file; for a checkpoint, also a hub id
@@ -93,7 +103,7 @@ def convert(
     folder, manifest = run(str(checkpoint), conversion, _path(output), overwrite=overwrite, progress=progress)
     record = manifest.conversion or {}
     result = _written(folder, manifest, started, card.serve_command(str(folder), record["serve_flags"]))
-    result |= {key: record[key] for key in ("quant_method", "format", "needs_plugin", "notes")}
+    result |= {key: record[key] for key in ("quant_method", "description", "needs_plugin", "notes")}
     for key in ("routing_choices", "routing_changed"):
         if counts := [layer[key] for layer in manifest.layers.values() if key in layer]:
             result[key] = sum(counts)
@@ -134,13 +144,13 @@ def evaluate(
     return _as_json(report | {"output": str(folder)})
 
 
-def serve_command(checkpoint: Place, *, vllm_args: Sequence[str] = (), **settings: Any) -> Result:
+def serve_command(checkpoint: Place, **settings: Any) -> Result:
     """`m3q serve --print`."""
     asked = settings_of(ServeSettings, settings)
     from m3q.loaders.command import serve_command as run
-    from m3q.sizing.hardware import visible_gpus
+    from m3q.sizing.hardware import serving_gpus
 
-    command, notes = run(str(checkpoint), visible_gpus(asked.gpus), asked.cache, asked.rounding, list(vllm_args))
+    command, notes = run(str(checkpoint), serving_gpus(asked.gpus), asked.cache, asked.rounding, asked.vllm_args)
     return {"command": command, "notes": notes}
 
 
@@ -155,5 +165,6 @@ def _as_json(result: Result) -> Result:
 
 def _written(folder: Path, manifest: Manifest, started: float, next_command: str) -> Result:
     sizes = {key: getattr(manifest, key) for key in ("expert_bits", "stored_bits", "total_bytes")}
+    sizes["widths"] = {str(bits): share for bits, share in manifest.width_shares().items()}
     more = {"unreached_experts": manifest.unreached_experts(), "seconds": time.monotonic() - started}
     return {"output": str(folder), **sizes, **more, "next": next_command}

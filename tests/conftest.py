@@ -19,7 +19,7 @@ RECIPES = {
     "mixed": (),
     "narrow": ("--bits", 2.2, "--dense-bits", 2),
     "by layer": ("--mix", "layer", "--bits", 3.5, "--dense-bits", 16),
-    "by layer, dense 8": ("--mix", "layer", "--bits", 3.5),
+    "by layer, dense 8": ("--mix", "layer", "--bits", 3.5, "--dense-bits", 8),
 }
 
 

@@ -9,7 +9,7 @@ import pytest
 from m3q import api
 from tests import runs
 
-WRITTEN = {"output", "expert_bits", "stored_bits", "total_bytes", "unreached_experts", "seconds", "next"}
+WRITTEN = {"output", "expert_bits", "stored_bits", "total_bytes", "unreached_experts", "seconds", "next", "widths"}
 
 
 def by_command(*words):
@@ -18,7 +18,7 @@ def by_command(*words):
 
 def test_the_manual_lists_every_public_name():
     page = (Path(__file__).parents[1] / "docs/python.md").read_text()
-    assert set(re.findall(r"^\| `(\w+)", page, re.MULTILINE)) == set(api.__all__)
+    assert set(re.findall(r"^\| `(\w+)", page, re.MULTILINE)) == set(api.__all__) <= vars(api).keys()
 
 
 def test_functions_do_what_the_commands_do(trained, tmp_path, capsys):
@@ -31,7 +31,7 @@ def test_functions_do_what_the_commands_do(trained, tmp_path, capsys):
     )
 
     native = api.convert(made["output"], target="vllm-native", output=str(tmp_path / "native"), text_only=True)
-    assert native.keys() >= WRITTEN | {"target", "quant_method", "format", "needs_plugin", "notes", "left_out"}
+    assert native.keys() >= WRITTEN | {"target", "quant_method", "description", "needs_plugin", "notes", "left_out"}
     folder = native["output"]
     assert api.verify(folder, source=source) == by_command("verify", folder, "--source", source)
     assert api.inspect(folder) == by_command("inspect", folder)
@@ -39,6 +39,7 @@ def test_functions_do_what_the_commands_do(trained, tmp_path, capsys):
         "plan", source, "--gpus", "2x96GB", "--context", 4096
     )
     served = api.serve_command(folder, gpus=2, cache="fp8", vllm_args=["--port", "1"])
+    assert served == api.serve_command(folder, gpus="2x96GB", cache="fp8", vllm_args="--port 1")
     assert served == by_command("serve", folder, "--print", "--gpus", 2, "--cache", "fp8", "--", "--port", 1)
     report = api.evaluate(folder, tasks=["kl"], limit=1, seq_len=16, max_kl=0, output=tmp_path / "report")
     assert not report["ok"] and report["results"]["kl"]["candidate"] > 0

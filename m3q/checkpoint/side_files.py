@@ -30,6 +30,7 @@ class SideFiles:
         model_files = {
             folder / CONFIG_FILE,
             folder / INDEX_FILE,
+            folder / MANIFEST_FILE,
             *(t.shard for t in checkpoint.tensors.values()),
         }
         kept, left_out = {}, {}

@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from m3q.checkpoint.header import read_header
-from m3q.checkpoint.reader import CONFIG_FILE, CPU, read_tensor
+from m3q.checkpoint.reader import CONFIG_FILE, CPU, Checkpoint, read_tensor
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.writer import write_shard
 from m3q.configs.manifest import MANIFEST_FILE, WORK_FOLDER, Manifest
@@ -120,6 +120,10 @@ class WorkFolder(Store):
             )
         if absent := [name for name in manifest.files if not (self.output / name).exists()]:
             raise InputError(f"{self.output} has lost {absent[0]}. Make it again with --overwrite.")
+        try:
+            Checkpoint.open(self.output)
+        except InputError as error:
+            raise InputError(f"{self.output} is damaged: {error} Or make it again with --overwrite.") from error
         return manifest
 
     def earlier_settings(self) -> dict[str, Any]:

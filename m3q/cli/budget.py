@@ -28,4 +28,6 @@ DenseBits = Annotated[
 GroupSize = Annotated[
     int | None, _widths(help="Inputs that share a scale: 32, 64 or 128.", show_default=str(DEFAULT_GROUP_SIZE))
 ]
-MixFlag = Annotated[Mix, _widths(help="Choose widths for each expert, or one for each layer.")]
+MixFlag = Annotated[
+    Mix | None, _widths(help="Choose widths for each expert, or one for each layer.", show_default="expert")
+]

@@ -36,7 +36,7 @@ def convert(
     effort: options.EffortFlag = None,
     device: options.Device = "auto",
     max_memory: options.MaxMemory = None,
-    seed: int = 0,
+    seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
@@ -49,11 +49,12 @@ def convert(
         found = api.convert(name, output=output, overwrite=overwrite, progress=terminal, **settings)
         manifest = Manifest.load(Path(found["output"], MANIFEST_FILE))
         lines = [
-            f"Finished {found['output']} in {duration_text(found['seconds'])}, and verified its weights and config.",
-            f"  Format   {found['format']}",
+            f"Finished {found['output']} in {duration_text(found['seconds'])}, verified when written.",
+            f"  Format   {found['description']}",
             *size_lines(manifest),
             *note_lines(manifest, found["notes"]),
             f"Next: {found['next']}",
+            "(On several GPUs, use `m3q serve`, which adds the parallel sizes.)",
         ]
         return Outcome(found, "\n".join(lines))
 

@@ -27,7 +27,7 @@ def evaluate(
     ],
     checkpoints: Annotated[
         list[str] | None,
-        Argument(metavar="[CKPT]...", help="Folders or hub ids.", show_default="the newest output here"),
+        Argument(metavar="CKPT", help="Folders or hub ids.", show_default="the newest output here"),
     ] = None,
     reference: Annotated[
         str | None, Option(metavar="SRC", help="The original, or none.", show_default="from the manifest")
@@ -57,7 +57,9 @@ def evaluate(
     metric: Annotated[str | None, _option(_GATES, "Which score counts.", show_default="the task's first")] = None,
     backend: Annotated[Backend, _option(_BACKENDS, "kl always runs in torch.")] = Backend.AUTO,
     device: options.Device = "auto",
-    url: Annotated[str | None, _option(_BACKENDS, "The candidate's server. The key is OPENAI_API_KEY.")] = None,
+    url: Annotated[
+        str | None, _option(_BACKENDS, "The candidate's server. Key: M3Q_API_KEY or OPENAI_API_KEY.")
+    ] = None,
     reference_url: Annotated[str | None, _option(_BACKENDS, "The reference's server.")] = None,
     api_model: Annotated[str | None, _option(_BACKENDS, "The candidate's name on its server.")] = None,
     reference_api_model: Annotated[str | None, _option(_BACKENDS, "The reference's name on its server.")] = None,

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from m3q import api
 from m3q.cli import options
 from m3q.cli.outcome import Outcome, conclude
+from m3q.cli.summary import experts_line
 from m3q.cli.terminal import Terminal
 from m3q.configs.units import size_text
 
@@ -25,8 +26,8 @@ def inspect(
 def _lines(found: SimpleNamespace) -> list[str]:
     lines = [
         f"  Family   {found.family}",
-        f"  Layout   {found.layout}; {found.quant_method or 'no quantization_config'}",
-        f"  Experts  {found.expert_bits:.3f} bits a weight, {found.stored_bits:.3f} as stored with scales",
+        f"  Layout   {found.layout} names; {found.quant_method or 'no quantization_config'}",
+        experts_line(vars(found)),
         f"  Size     {size_text(found.total_bytes)} in {found.tensors:,} tensors",
         "",
         f"  {'Role':<19}{'Size':>10}{'Share':>8}  Stored as",
@@ -39,8 +40,8 @@ def _lines(found: SimpleNamespace) -> list[str]:
         first, *rest = alike
         span, dense = f"{first}-{rest[-1]}" if rest else str(first), ", ".join(map(str, widths.dense_bits))
         mean = f"{widths.expert_bits:.3f}" if widths.expert_bits else "none"
-        shares = "  ".join(f"{bits}: {share:.0%}" for bits, share in widths.expert_shares.items())
+        shares = "  ".join(f"{bits}: {share:.0%}" for bits, share in widths.widths.items())
         lines.append(f"  {span:<9}{dense:<12}{mean:<13}{shares}".rstrip())
-    if found.faults:
-        lines += ["", f"{found.faults:,} weights are missing, unknown or misshapen. `m3q verify` names them."]
+    if found.problem_count:
+        lines += ["", f"{found.problem_count:,} weights are missing, unknown or misshapen. `m3q verify` names them."]
     return lines

@@ -14,14 +14,14 @@ from m3q.configs.recipe import DEMO_MODEL
 Checkpoint = Annotated[
     str | None,
     Argument(
-        metavar="[CKPT]",
+        metavar="CKPT",
         help="A folder, or a hub id with an optional @revision.",
         show_default="the newest output here",
     ),
 ]
 SourceName = Annotated[
     str | None,
-    Argument(metavar="[SRC]", help="A folder, or a hub id with an optional @revision.", show_default="the demo model"),
+    Argument(metavar="SRC", help="A folder, or a hub id with an optional @revision.", show_default="the demo model"),
 ]
 Calib = Annotated[
     list[str] | None,
@@ -34,6 +34,7 @@ EffortFlag = Annotated[
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 MaxMemory = Annotated[str | None, Option(help="Use no more of the device's memory, such as 16GiB.")]
+Seed = Annotated[int, Option(help="For drawing calibration windows and tokens.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier m3q result, once the new one is complete.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 DebugFlag = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]

@@ -81,7 +81,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return (
             FAILED,
-            f"Out of memory. Stop other jobs, or start over with a lower --samples or --seq-len. {GO_ON}",
+            f"Out of memory. Stop other jobs, or start over with fewer or shorter windows. {GO_ON}",
         )
     return FAILED, f"{type(error).__name__}: {error}\n{GO_ON} Add --debug to see the traceback."
 

@@ -11,10 +11,19 @@ from m3q.cli import options
 from m3q.cli.outcome import FAILED, Outcome, conclude
 from m3q.cli.summary import table_lines
 from m3q.cli.terminal import Terminal
-from m3q.configs.budget import Budget, Mix
+from m3q.configs.budget import Budget
 from m3q.configs.gpus import GIB
 from m3q.configs.serve import Cache
 from m3q.configs.units import duration_text, size_text
+
+_HEADINGS = "", "Fits", "Expert bits", "As stored", "Size"
+_SHARES = {
+    "weights": "Weights",
+    "kv_cache": "KV cache",
+    "indexer_cache": "Indexer",
+    "headroom": "Headroom",
+    "spare": "Spare",
+}
 
 
 def plan(
@@ -30,7 +39,7 @@ def plan(
     vision: flags.Vision = False,
     dense_bits: flags.DenseBits = None,
     group_size: flags.GroupSize = None,
-    mix: flags.MixFlag = Mix.EXPERT,
+    mix: flags.MixFlag = None,
     plan: flags.PlanFlag = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Write a plan file, to edit or to follow.")] = None,
     measurement: Annotated[
@@ -57,31 +66,25 @@ def _gib(count: int) -> str:
     return f"{count / GIB:.1f}"
 
 
+def _row(name: str, found: dict[str, Any]) -> list[str]:
+    cells = [name, "yes" if found["fits"] else "no", *_sizes(found)]
+    if share := found["each_gpu"]:
+        cells += [*(_gib(share[f"{key}_bytes"]) for key in _SHARES), f"{share['cache_tokens']:,}"]
+    return cells
+
+
+def _sizes(found: dict[str, Any]) -> list[str]:
+    return [f"{found['expert_bits']:.3f}", f"{found['stored_bits']:.3f}", size_text(found["total_bytes"])]
+
+
 def _lines(found: dict[str, Any]) -> list[str]:
     gpus, needs = found["gpus"], found["quantizing"]
     title = found["source"]
     if gpus:
         title += f" on {gpus['count']} × {gpus['name']}, for {gpus['concurrency']} × {gpus['context']:,} tokens"
-    rows = [
-        [
-            "",
-            "Fits",
-            "Expert bits",
-            "As stored",
-            "Size",
-            "Weights",
-            "KV cache",
-            "Indexer",
-            "Headroom",
-            "Spare",
-            "Cache tokens",
-        ]
-    ]
     names = ["This plan", *(f"{each['target']}, {each['dense_format']} beside it" for each in found["alternatives"])]
-    for name, each in zip(names, [found, *found["alternatives"]], strict=True):
-        row = [name, "yes" if each["fits"] else "no", f"{each['expert_bits']:.3f}", f"{each['stored_bits']:.3f}"]
-        *sizes, tokens = each["each_gpu"].values() if gpus else [0] * 6
-        rows.append([*row, size_text(each["total_bytes"]), *([*map(_gib, sizes), f"{tokens:,}"] if gpus else [""] * 6)])
+    rows = [[*_HEADINGS, *([*_SHARES.values(), "Cache tokens"] if gpus else [])]]
+    rows += map(_row, names, [found, *found["alternatives"]])
     lines = [title, "", *table_lines(rows, left=2)]
     if gpus:
         lines.append(f"  From Weights on, these are estimates for each GPU, in GiB of its {_gib(gpus['each_bytes'])}.")
@@ -94,10 +97,10 @@ def _lines(found: dict[str, Any]) -> list[str]:
         f"Widths: {shares}{'' if found['curve'] else ' (if spread evenly; quantize measures where they go)'}.",
     ]
     if found["curve"]:
-        points = [[f"{p['expert_bits']:.2f}", size_text(p["total_bytes"]), f"{p['loss']:.3g}"] for p in found["curve"]]
+        points = [[*_sizes(point), f"{point['loss']:.3g}"] for point in found["curve"]]
         lines += [f"Predicted loss: {found['predicted_loss']:.3g}, an estimate of KL before tuning. At other sizes:"]
-        lines += table_lines([["Bits", "Size", "Loss"], *points], left=0)
-    least, most = map(duration_text, needs["seconds"])
+        lines += table_lines([[*_HEADINGS[2:], "Loss"], *points], left=0)
+    least, most = map(duration_text, needs["seconds_range"])
     read, disk, source = (size_text(needs[f"{key}_bytes"]) for key in ("read", "disk", "source"))
     on_gpu, on_host = _gib(needs["gpu_bytes"]), _gib(needs["host_bytes"])
     lines += [
@@ -110,6 +113,6 @@ def _lines(found: dict[str, Any]) -> list[str]:
         *(f"Wrote {path}" for path in (found["output"], found["plot"]) if path),
         f"Next: {found['commands']['quantize']}",
         *(["      (with the measured run's own data flags, to reuse its measuring pass)"] if found["curve"] else []),
-        f"Then: {found['commands']['serve']}",
+        *(f"Then: {found['commands'][step]}" for step in ("convert", "serve")),
     ]
     return lines

@@ -10,9 +10,8 @@ from m3q import api
 from m3q.cli import budget as flags
 from m3q.cli import options
 from m3q.cli.outcome import Outcome, conclude
-from m3q.cli.summary import note_lines, size_lines
+from m3q.cli.summary import experts_line, note_lines, size_lines
 from m3q.cli.terminal import Terminal
-from m3q.configs.budget import Mix
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.recipe import Engine, Recipe
 from m3q.configs.serve import Cache
@@ -34,7 +33,7 @@ def quantize(
     vision: flags.Vision = False,
     dense_bits: flags.DenseBits = None,
     group_size: flags.GroupSize = None,
-    mix: flags.MixFlag = Mix.EXPERT,
+    mix: flags.MixFlag = None,
     plan: flags.PlanFlag = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Output folder.", show_default="NAME-BITSbit")] = None,
     calib: options.Calib = None,
@@ -51,7 +50,7 @@ def quantize(
         bool, _scale("--rehearse", help="Try everything on the first layers, and forecast the run.")
     ] = False,
     fresh: Annotated[bool, Option("--fresh", help="Measure again, and keep no measurement for other budgets.")] = False,
-    seed: int = 0,
+    seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
@@ -80,12 +79,13 @@ def _summary(found: dict[str, Any]) -> list[str]:
 
 
 def _forecast(found: dict[str, Any]) -> list[str]:
-    work, reading = duration_text(found["seconds"]), duration_text(found["read_seconds"])
+    work, reading = duration_text(found["estimated_seconds"]), duration_text(found["estimated_read_seconds"])
     rate = size_text(found["read_bytes_per_second"])
     return [
-        f"Quantized, converted and verified {found['rehearsed_layers']} of {found['layers']} layers in "
-        f"{duration_text(found['rehearsal_seconds'])}, and kept nothing. The full run:",
-        f"  Size     {size_text(found['total_bytes'])}, with experts at {found['expert_bits']:.3f} bits",
+        f"Quantized, converted and verified {found['rehearsed_layers']} of {found['total_layers']} layers in "
+        f"{duration_text(found['seconds'])}, and kept nothing. The full run:",
+        experts_line(found),
+        f"  Size     {size_text(found['total_bytes'])}",
         f"  Time     about {work}, by extrapolation",
         f"  Reading  up to {reading} at the {rate}/s seen here, partly during that time",
         *(f"  Warning  {warning}" for warning in found["warnings"]),

@@ -1,5 +1,6 @@
 """`m3q serve`: its flags. It then becomes `vllm serve`, so that signals and the exit status are vLLM's own."""
 
+import json
 import os
 import shlex
 import shutil
@@ -20,10 +21,12 @@ from m3q.errors import InputError
 def serve(
     words: Annotated[
         list[str] | None,
-        Argument(metavar="[CKPT] [-- VLLM ARGUMENTS]", help="A folder or hub id. vLLM's arguments override m3q's."),
+        Argument(
+            metavar="CKPT -- VLLM ARGUMENTS", help="A folder or hub id. vLLM's own arguments follow `--`, and win."
+        ),
     ] = None,
     only_print: Annotated[bool, Option("--print", help="Show the command, and start nothing.")] = False,
-    gpus: Annotated[int | None, Option(help="How many GPUs to use.", show_default="all")] = None,
+    gpus: Annotated[str | None, Option(help="How many GPUs to use, or which: 2x96GB.", show_default="all")] = None,
     cache: Annotated[Cache, Option(help="For the KV and indexer caches. auto is fp8 if memory is short.")] = Cache.AUTO,
     bits: Annotated[float | None, Option(help="Round an unquantized or FP8 checkpoint on load, to this mean.")] = None,
     plan: Annotated[Path | None, Option(help="The same, with the widths of this plan file.")] = None,
@@ -33,18 +36,21 @@ def serve(
     debug: options.DebugFlag = False,
 ) -> None:
     """Start `vllm serve` with the right settings for a checkpoint. It listens on 127.0.0.1 unless given --host."""
+    vllm_args = list(words or ())
+    checkpoint = vllm_args.pop(0) if vllm_args and not vllm_args[0].startswith("-") else None
     settings = options.flags_for(ServeSettings, locals())
 
     def work(terminal: Terminal) -> Outcome:
-        passed = list(words or ())
-        name = options.given_or_latest(passed.pop(0) if passed and not passed[0].startswith("-") else None, terminal)
+        name = options.given_or_latest(checkpoint, terminal)
         program = None if only_print else _vllm_program()
-        found = api.serve_command(name, vllm_args=passed, **settings)
+        found = api.serve_command(name, **settings)
         command = found["command"]
         for note in found["notes"]:
             terminal.say(note)
         if program:
             terminal.say(shlex.join(command))
+            if as_json:
+                print(json.dumps(found), file=sys.__stdout__, flush=True)
             os.execv(program, command)
         return Outcome(found, shlex.join(command))
 

@@ -1,14 +1,19 @@
 """What several commands say of their results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.units import size_text
 
 
+def experts_line(sizes: Mapping[str, Any]) -> str:
+    return f"  Experts  {sizes['expert_bits']:.3f} bits a weight, {sizes['stored_bits']:.3f} as stored with scales"
+
+
 def size_lines(manifest: Manifest) -> list[str]:
     return [
-        f"  Experts  {manifest.expert_bits:.3f} bits a weight, {manifest.stored_bits:.3f} as stored with scales",
+        experts_line(vars(manifest)),
         "  Widths   " + ", ".join(f"{share:.1%} at {bits} bits" for bits, share in manifest.width_shares().items()),
         f"  Size     {size_text(manifest.total_bytes)}, from {size_text(manifest.source['total_bytes'])}",
     ]

@@ -13,7 +13,14 @@ from m3q.configs.units import duration_text
 
 _FEW_STEPS = 130
 _SECONDS_BETWEEN_LINES = 30
-_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "OPENAI_API_KEY", "VLLM_API_KEY")
+_SECRET_VARIABLES = (
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "OPENAI_API_KEY",
+    "M3Q_API_KEY",
+    "M3Q_REFERENCE_API_KEY",
+    "VLLM_API_KEY",
+)
 _SECRETS = re.compile(
     r"(?<=:/)(?P<slash>/?)[^\s/]+(?=@)"  # the user and password of an address
     r"|(?P<flag>[?&][\w-]{0,40}(?:token|key|signature|sig|secret|credential)=|--(?:api[-_]key|hf[-_]token)=)[^\s&]+"

@@ -35,7 +35,7 @@ class Budget:
     vision: bool = False
     dense_bits: int | None = None
     group_size: int | None = None
-    mix: Mix = Mix.EXPERT
+    mix: Mix | None = None
     plan: Path | None = None
 
     def __post_init__(self) -> None:
@@ -54,6 +54,8 @@ class Budget:
         for flag, value in (("--size", self.size), ("--context", self.context), ("--concurrency", self.concurrency)):
             if value is not None and value < 1:
                 raise InputError(f"{flag} is {value}. Give 1 or more.")
+        if Cache.AUTO in self.caches:
+            raise InputError("A budget needs the caches' type. Give bf16 or fp8, and not auto.")
         if not 0 < self.utilization <= 1:
             raise InputError(f"--utilization is {self.utilization}. Give a share of the GPUs' memory, such as 0.95.")
         if self.gpus is None and (self.context or self.concurrency > 1):

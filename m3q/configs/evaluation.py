@@ -1,12 +1,12 @@
 """What the user asks of `eval`."""
 
 import math
-import shlex
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
+from m3q.configs.settings import Words
 from m3q.configs.units import parse_count
 from m3q.errors import InputError
 
@@ -28,13 +28,6 @@ def _listed(text: str, flag: str) -> list[str]:
 
 def _counts(text: str, flag: str) -> list[int]:
     return [parse_count(word, flag) for word in _listed(text, flag)]
-
-
-def _words(text: str, flag: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"{flag} cannot be split into words ({error}). Check its quotes.") from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +54,7 @@ class Evaluation:
     api_model: str | None = None
     reference_api_model: str | None = None
     timeout: float = 1800
-    vllm_args: Annotated[tuple[str, ...], _words] = ()
+    vllm_args: Words = ()
     allow_unsafe_code: bool = False
     fresh: bool = False
     update_card: bool = False

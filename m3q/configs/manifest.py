@@ -2,7 +2,6 @@
 
 import os
 import platform
-from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -10,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from m3q import __version__
+from m3q.configs.plan import LayerWidths, width_shares
 from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
 from m3q.errors import InputError
 
@@ -48,11 +48,8 @@ class Manifest:
         return {**(self.conversion or {}).get("made_with", {}), **self.settings}.get("group_size")
 
     def width_shares(self) -> dict[int, float]:
-        """The share of routed-expert weights at each width."""
-        sizes: Counter[int] = Counter()
-        for layer in self.layers.values():
-            sizes.update(2 * layer.get("gate_up_bits", []) + layer.get("down_bits", []))
-        return {bits: sizes[bits] / sizes.total() for bits in sorted(sizes)}
+        layers = self.layers.values()
+        return width_shares(LayerWidths(each.get("gate_up_bits", ()), each.get("down_bits", ())) for each in layers)
 
     def unreached_experts(self) -> int:
         return sum(layer.get("tokens", []).count(0) for layer in self.layers.values())

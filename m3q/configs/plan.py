@@ -1,7 +1,7 @@
 """The width of every matrix."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,12 @@ class LayerWidths(NamedTuple):
         return (2 * sum(self.gate_up) + sum(self.down)) / (3 * len(self.down))
 
 
+def width_shares(layers: Iterable[LayerWidths]) -> dict[int, float]:
+    """The share of routed-expert weights at each width."""
+    sizes = Counter(bits for layer in layers for bits in (*layer.gate_up, *layer.gate_up, *layer.down))
+    return {bits: sizes[bits] / sizes.total() for bits in sorted(sizes)}
+
+
 @dataclass(frozen=True)
 class Plan:
     group_size: int
@@ -37,8 +43,7 @@ class Plan:
         return total / sum(3 * len(layer.down) for layer in self.layers.values())
 
     def width_shares(self) -> dict[int, float]:
-        sizes = Counter(bits for layer in self.layers.values() for bits in 2 * layer.gate_up + layer.down)
-        return {bits: sizes[bits] / sizes.total() for bits in sorted(sizes)}
+        return width_shares(self.layers.values())
 
     def dense_scheme(self, role: str, layer: int) -> Scheme:
         bits = self.dense_pins.get((role, layer), self.dense_bits)

@@ -11,7 +11,7 @@ from typing import Any
 
 import json5
 
-from m3q.configs.budget import SERVING_FIELDS, Budget
+from m3q.configs.budget import SERVING_FIELDS, Budget, Mix
 from m3q.configs.plan import PLAN_FORMAT, LayerWidths
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
 from m3q.configs.settings import settings_of
@@ -22,7 +22,7 @@ MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
 DENSE_ROLES = ("attention", "shared_expert", "dense_mlp")
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
 _DENSE_WIDTHS = (*WIDTHS, UNQUANTIZED)
-_KEYS = ("format", "version", "bits", "group_size", "dense_bits", "pins", "layers", "serving")
+_KEYS = ("format", "version", "bits", "group_size", "dense_bits", "mix", "pins", "layers", "serving")
 _RUN = re.compile(r"\s*(\d{1,6})(?:\.0)?\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
 
 
@@ -42,6 +42,7 @@ class PlanFile:
     dense_bits: int | None = None
     pinned: dict[tuple[int, str, int], int] = field(default_factory=dict)  # by layer, part and expert
     dense_pins: dict[tuple[str, int], int] = field(default_factory=dict)
+    mix: Mix | None = None
     serving: Budget | None = None  # the GPUs that the solution must fit
     written_pins: list[Any] = field(default_factory=list)
     written_layers: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +54,10 @@ class PlanFile:
         for key, choices in (("group_size", GROUP_SIZES), ("dense_bits", _DENSE_WIDTHS)):
             if content.get(key) is not None:
                 setattr(plan, key, _choice(content[key], choices, f"{path}: {key}"))
+        if content.get("mix") is not None:
+            if not (mix := _named(content["mix"], list(Mix))):
+                raise InputError(f"{path}: mix has {content['mix']!r:.40}. Use {' or '.join(Mix)}.")
+            plan.mix = Mix(mix)
         if content.get("serving"):
             plan.serving = _serving(content["serving"], f"{path}: serving")
         plan.written_layers, plan.written_pins = content.get("layers") or {}, content.get("pins") or []

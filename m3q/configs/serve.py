@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from m3q.configs.settings import Words
 from m3q.errors import InputError
 
 
@@ -16,16 +17,19 @@ class Cache(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings:
-    gpus: int | None = None
+    gpus: str | None = None
     cache: Cache = Cache.AUTO
     bits: float | None = None
     plan: Path | None = None
     dense_bits: int | None = None
     group_size: int | None = None
+    vllm_args: Words = ()
 
     def __post_init__(self) -> None:
-        if self.gpus is not None and self.gpus < 1:
-            raise InputError(f"--gpus is {self.gpus}. Give 1 or more.")
+        if self.gpus is not None and not self.gpus.strip(" 0"):
+            raise InputError(f"--gpus is {self.gpus!r}. Give a count, or GPUs such as 2x96GB.")
+        if (self.dense_bits or self.group_size) and self.bits is None and not self.plan:
+            raise InputError("--dense-bits and --group-size are for rounding on load. Add --bits or --plan.")
 
     @property
     def rounding(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turn what a user gave, as flags or as keyword arguments, into one of the typed settings classes."""
 
+import shlex
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
@@ -10,9 +11,18 @@ from m3q.configs.paths import user_path
 from m3q.configs.units import parse_count, parse_size
 from m3q.errors import InputError
 
+
+def _split(text: str, flag: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"{flag} cannot be split into words ({error}). Check its quotes.") from error
+
+
 # An annotation names the function that reads the setting from text.
 Bytes = Annotated[int, parse_size]
 Tokens = Annotated[int, parse_count]
+Words = Annotated[tuple[str, ...], _split]
 
 Settings = TypeVar("Settings")
 
@@ -30,6 +40,8 @@ def _read(value: Any, hint: Any, flag: str) -> Any:
     if NoneType in get_args(hint):
         hint = get_args(hint)[0]
     hint, parse = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
+    if parse is _split and not isinstance(value, str):
+        return tuple(map(str, value))
     if get_origin(hint) is tuple:
         items = map(str, [value] if isinstance(value, str | int | Path) else value)
         return tuple(found for item in items for found in (parse(item, flag) if parse else [item]))
@@ -39,8 +51,9 @@ def _read(value: Any, hint: Any, flag: str) -> Any:
         if value not in list(hint):
             raise InputError(f"{flag} is {value!r}. Use one of {', '.join(hint)}.")
         return hint(value)
-    if hint in (Path, str) and isinstance(value, str | Path):
-        return user_path(value) if hint is Path else str(value)
-    if not isinstance(value, int | float if hint is float else hint):
+    if hint in (Path, str) and isinstance(value, str | Path | int):
+        return user_path(str(value)) if hint is Path else str(value)
+    is_whole = hint is int and isinstance(value, float) and value.is_integer()
+    if not is_whole and not isinstance(value, int | float if hint is float else hint):
         raise InputError(f"{flag} is {value!r}. Give a value of type {hint.__name__}.")
     return hint(value)

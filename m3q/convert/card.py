@@ -36,7 +36,7 @@ def model_card(manifest: Manifest, source_card: Path) -> str:
     facts = {
         "Source": code_span(name) + (f", revision {code_span(source['revision'])}" if is_hub_id else ""),
         "Licence": f"The source's: {', '.join(licence_parts) or 'its files name none, so ask its publisher'}",
-        "Format": conversion["format"],
+        "Format": conversion["description"],
         "Experts": f"{manifest.expert_bits:.3f} bits a weight, {manifest.stored_bits:.3f} as stored",
         "Size": f"{size_text(manifest.total_bytes)}, from {size_text(source['total_bytes'])}",
         "Recipe": ", ".join(code_span(f"{key}={value}") for key, value in settings.items() if _is_recipe(key, value)),

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,10 +28,10 @@ from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.nvfp4 import Nvfp4
 from m3q.formats.spec import Shape, TensorSpec
 from m3q.models.layer import Dispatch, Expert, Layer
-from m3q.models.roles import DENSE_KINDS, DOWN, GATE, GATE_UP, UP, Kind, Role
+from m3q.models.roles import DOWN, GATE, GATE_UP, MXFP8_KINDS, UP, Kind, Role
 from m3q.models.stream import StreamedModel
 from m3q.models.survey import Survey
-from m3q.tuning.device import limit_memory
+from m3q.tuning.device import limited_memory
 from m3q.tuning.grids import Rounded
 from m3q.tuning.job import TuningJob
 from m3q.tuning.measure import measure
@@ -38,8 +40,6 @@ from m3q.tuning.resources import require_room
 from m3q.tuning.task import LayerTask
 from m3q.tuning.team_store import TeamStore
 
-# vLLM fuses the indexer's projections with q, k and v, so they need the same format.
-_MXFP8_KINDS = DENSE_KINDS | {Kind.INDEXER}
 _ROW_MULTIPLE = 32  # for the tuner's blocks of rows
 
 
@@ -71,7 +71,22 @@ class Fp4Job:
         return nvfp4.MODELOPT if self.conversion.chosen_dialect is Dialect.MODELOPT else nvfp4.COMPRESSED_TENSORS
 
     def is_mxfp8(self, role: Role, shape: Shape) -> bool:
-        return self.conversion.dense_format is DenseFormat.MXFP8 and role.kind in _MXFP8_KINDS and len(shape) == 2
+        return self.conversion.dense_format is DenseFormat.MXFP8 and role.kind in MXFP8_KINDS and len(shape) == 2
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.tuning.settings
+
+    def describe_calibration(self) -> dict[str, Any] | None:
+        return self.tuning.describe_calibration()
+
+    def draft(self, naming: Naming) -> Draft:
+        return Fp4Output(self, naming).draft()
+
+    def write(
+        self, naming: Naming, draft: Draft, twins: dict[str, Path], work: WorkFolder, progress: Progress
+    ) -> list[Report]:
+        return Fp4Output(self, naming).write(work, progress)
 
     def require_feasible(self, work: WorkFolder, settings: dict[str, object]) -> None:
         total = 0
@@ -115,11 +130,11 @@ class Fp4Output:
         tuning.remember_windows(work)
         if not self.shards[None].is_in(work.staged):
             self.shards[None].write(work.staged, {})
-        limit_memory(tuning.device, tuning.recipe.max_memory)
-        if len(windows := tuning.measured_windows(for_widths=False)):
-            measure(stream, windows, None, tuning.recipe.seed, TeamStore(work), progress)
-        tuning_pass = TuningPass(tuning, stream, TeamStore(work), progress)
-        return tuning_pass.run(self.shards, partial(self._convert_layer, tuning_pass))
+        with limited_memory(tuning.device, tuning.recipe.max_memory):
+            if len(windows := tuning.measured_windows(for_widths=False)):
+                measure(stream, windows, None, tuning.recipe.seed, TeamStore(work), progress)
+            tuning_pass = TuningPass(tuning, stream, TeamStore(work), progress)
+            return tuning_pass.run(self.shards, partial(self._convert_layer, tuning_pass))
 
     def _parts(self, role: Role) -> dict[str, Entry]:
         model, shape = self.naming.model, self.naming.model.shape(role)

@@ -13,7 +13,7 @@ from m3q.models.survey import Survey
 @dataclass(frozen=True)
 class LayerWidths:
     expert_bits: float | None
-    expert_shares: dict[int, float]  # of the layer's routed-expert weights, by width
+    widths: dict[int, float]  # of the layer's routed-expert weights, by width
     dense_bits: list[int]
 
 
@@ -21,6 +21,7 @@ class LayerWidths:
 class Inspection:
     family: str
     layout: str
+    text_only: bool
     quant_method: str | None
     expert_bits: float
     stored_bits: float
@@ -29,7 +30,7 @@ class Inspection:
     bytes_by_role: dict[str, int]
     formats_by_role: dict[str, list[str]]
     layers: dict[int, LayerWidths]
-    faults: int  # tensors that are missing, unknown or misshapen
+    problem_count: int  # tensors that are missing, unknown or misshapen
 
 
 def inspect(name: str) -> Inspection:
@@ -48,8 +49,8 @@ def inspect(name: str) -> Inspection:
             dense[role.layer].add(survey.bits(stored))
     for tensor, role in inventory.passengers.items():
         sizes[role.kind] += survey.specs[tensor].nbytes
-    sizes["second copies"] = sum(survey.specs[tensor].nbytes for tensor in inventory.duplicates)
-    sizes["unknown or damaged"] = survey.total_bytes - sizes.total()
+    sizes["second_copies"] = sum(survey.specs[tensor].nbytes for tensor in inventory.duplicates)
+    sizes["unknown"] = survey.total_bytes - sizes.total()
 
     def widths(layer: int) -> LayerWidths:
         shares = {bits: count / routed[layer].total() for bits, count in sorted(routed[layer].items())}
@@ -57,8 +58,9 @@ def inspect(name: str) -> Inspection:
         return LayerWidths(mean or None, shares, sorted(dense[layer]))
 
     return Inspection(
-        family=survey.family.title,
+        family=survey.family.model_types[0],
         layout=_layout(survey),
+        text_only=not survey.vision_tensors,
         quant_method=quantization_section(survey.config).get("quant_method"),
         expert_bits=survey.expert_bits,
         stored_bits=survey.stored_bits,
@@ -67,7 +69,7 @@ def inspect(name: str) -> Inspection:
         bytes_by_role={str(role): size for role, size in sizes.most_common() if size},
         formats_by_role={str(role): sorted(names) for role, names in formats.items()},
         layers={layer: widths(layer) for layer in range(survey.architecture.layers)},
-        faults=len(inventory.problems),
+        problem_count=len(inventory.problems),
     )
 
 
@@ -79,4 +81,4 @@ def _layout(survey: Survey) -> str:
     )
     if not is_native or any(official != name for official, name in survey.vision_tensors.items()):
         return "transformers"
-    return "vllm-native, text only" if family.vision and not survey.vision_tensors else "vllm-native"
+    return "official"

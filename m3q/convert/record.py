@@ -52,7 +52,7 @@ def manifest_of(
             "made_with": made_with,
             "is_rounded": was_rounded or survey.is_coarse,
             "quant_method": quantization_section(draft.config).get("quant_method"),
-            "format": draft.why,
+            "description": draft.why,
             "needs_plugin": bool(findings.plugin_reason),
             "serve_flags": [word for option in options for word in option],
             "notes": notes,

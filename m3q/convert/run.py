@@ -21,13 +21,12 @@ from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.checks.structure import check_structure
 from m3q.convert.checks.tokenizer import check_tokenizer
 from m3q.convert.checks.values import check_values
-from m3q.convert.copying import unchanged_shards, write_shards
-from m3q.convert.decoded import draft_decoded
+from m3q.convert.copying import unchanged_shards
 from m3q.convert.dialects import modelopt
 from m3q.convert.draft import Draft, Naming
-from m3q.convert.native import draft_native
 from m3q.convert.original import original_of
 from m3q.convert.record import manifest_of
+from m3q.convert.target import LosslessJob, TargetJob
 from m3q.convert.verify import check_weights
 from m3q.errors import CheckError, InputError
 from m3q.models.inventory import quantization_section
@@ -52,27 +51,18 @@ def convert(
             conversion = replace(conversion, text_only=True)  # the original must not bring the tower back
         survey.inventory.require_sound()
         was_rounded = survey.is_coarse or bool(earlier and earlier.is_rounded)
-        settings, job, notes = {"source": source.fingerprint(), **conversion.settings}, None, []
-        if conversion.scheme:
-            from m3q.convert.fp4 import Fp4Job, Fp4Output  # the tuner's imports would double a quick conversion
-
-            job = Fp4Job.prepare(source, survey, conversion, work, progress)
-            settings |= job.tuning.settings
-            notes = [_ERRORS_ADD_UP] if was_rounded and not job.keeps_codes else []
+        job = _job_for(conversion, source, survey, work, progress)
+        settings = {"source": source.fingerprint(), **conversion.settings, **job.settings}
         if finished := work.admit(settings, overwrite, progress):
             return work.output, finished
-        if job:
-            job.require_feasible(work, settings)
-        notes += _inherited_faults(source, survey)
+        job.require_feasible(work, settings)
+        notes = [_ERRORS_ADD_UP] * (was_rounded and not job.keeps_codes) + _inherited_faults(source, survey)
         for note in notes:
             progress.say(f"warning: {note}")
 
         naming = Naming(Model.load(source), conversion.text_only, conversion.target is Target.BF16)
-        fp4 = Fp4Output(job, naming) if job else None
-        draft = (
-            fp4.draft() if fp4 else draft_decoded(naming) if conversion.target is Target.BF16 else draft_native(naming)
-        )
-        _require_servable(draft, survey, naming.model, keeps_codes=not job or job.keeps_codes, target=conversion.target)
+        draft = job.draft(naming)
+        _require_servable(draft, survey, naming.model, job.keeps_codes, conversion.target)
         progress.say(f"Writing {draft.why}.")
         holder, held_manifest = naming.model.checkpoint, earlier
         if given is not source and given.is_complete():  # the user may have mended its template
@@ -84,9 +74,7 @@ def convert(
 
         work.begin(settings)
         side_files.copy_to(work.staged)
-        reports = fp4.write(work, progress) if fp4 else []
-        if not fp4:
-            write_shards(draft.shards, twins, work.staged, progress)
+        reports = job.write(naming, draft, twins, work, progress)
         findings = _finish_and_verify(draft, work)
         findings.warnings += notes
         manifest = manifest_of(
@@ -96,7 +84,7 @@ def convert(
             earlier=earlier,
             was_rounded=was_rounded,
             settings=settings,
-            calibration=job.tuning.describe_calibration() if job else None,
+            calibration=job.describe_calibration(),
             reports=reports,
             left_out={**(given_manifest.left_out if given_manifest else {}), **side_files.left_out},
             files=work.staged_files(),
@@ -106,6 +94,14 @@ def convert(
         manifest.save(work.staged / MANIFEST_FILE)
         work.publish()
     return work.output, manifest
+
+
+def _job_for(conversion: Conversion, source: Source, survey: Survey, work: WorkFolder, progress: Progress) -> TargetJob:
+    if not conversion.scheme:
+        return LosslessJob(conversion.target)
+    from m3q.convert.fp4 import Fp4Job  # the tuner's imports would double a quick conversion
+
+    return Fp4Job.prepare(source, survey, conversion, work, progress)
 
 
 def _inherited_faults(source: Source, survey: Survey) -> list[str]:

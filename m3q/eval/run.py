@@ -31,6 +31,8 @@ def evaluate(
 ) -> tuple[Path, dict[str, Any]]:
     """The report's folder, and its content."""
     device, label = named_device(evaluation.device), "-".join(Path(task).stem for task in evaluation.tasks)
+    if set(evaluation.tasks) <= {KL, NEEDLE} and (evaluation.data or evaluation.num_fewshot is not None):
+        progress.say("--data and --num-fewshot are for lm-eval's tasks, and have no effect here. See --text.")
     candidates = [Subject.of(Source.locate(name)) for name in names]
     reference = find_reference(candidates, evaluation.reference, progress)
     _require_consistent(evaluation, candidates, reference)

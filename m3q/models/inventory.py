@@ -51,7 +51,7 @@ class Inventory:
             "second copies, found equal to the first": list(self.duplicates),
             "the vision tower, as --text-only asks": vision,
         }
-        return {f"{names[0]} and all like it, {len(names)} tensors": why for why, names in reasons.items() if names}
+        return {names[0]: f"and all like it, {len(names)} tensors: {why}" for why, names in reasons.items() if names}
 
     def require_sound(self) -> "Inventory":
         if self.problems:

@@ -103,7 +103,7 @@ class Model:
         return {
             **source.describe(),
             "fingerprint": fingerprint,
-            "family": self.family.title,
+            "family": self.family.model_types[0],
             "total_bytes": self.checkpoint.total_bytes,
         }
 

@@ -6,16 +6,12 @@ from m3q.configs.scheme import PLAIN, Scheme
 from m3q.models.architecture import Architecture
 from m3q.models.roles import DOWN, Kind, Role
 
-_ROLE_NAMES = dict(zip((Kind.ATTENTION, Kind.SHARED_EXPERT, Kind.DENSE_MLP), DENSE_ROLES, strict=True))
-
 
 def extent_of(architecture: Architecture) -> Extent:
     def layers(kind: Kind) -> list[int]:
         return sorted({role.layer or 0 for role in architecture.layer_shapes if role.kind is kind})
 
-    return Extent(
-        architecture.moe_layers, architecture.experts, {name: layers(kind) for kind, name in _ROLE_NAMES.items()}
-    )
+    return Extent(architecture.moe_layers, architecture.experts, {name: layers(Kind(name)) for name in DENSE_ROLES})
 
 
 def planned_scheme(plan: Plan, role: Role) -> Scheme:
@@ -23,7 +19,7 @@ def planned_scheme(plan: Plan, role: Role) -> Scheme:
     if role.layer is not None and role.expert is not None:
         widths = plan.layers[role.layer]
         return Scheme((widths.down if role.part == DOWN else widths.gate_up)[role.expert], plan.group_size)
-    return plan.dense_scheme(_ROLE_NAMES[role.kind], role.layer or 0) if role.kind in _ROLE_NAMES else PLAIN
+    return plan.dense_scheme(role.kind, role.layer or 0) if role.kind in DENSE_ROLES else PLAIN
 
 
 def dense_schemes(architecture: Architecture, plan: Plan) -> dict[Role, Scheme]:

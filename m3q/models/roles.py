@@ -12,14 +12,17 @@ class Kind(StrEnum):
     INDEXER = "indexer"
     ROUTER = "router"
     EXPERT = "expert"
-    SHARED_EXPERT = "shared expert"
-    DENSE_MLP = "dense MLP"
+    SHARED_EXPERT = "shared_expert"
+    DENSE_MLP = "dense_mlp"
     VISION = "vision"
     DRAFT = "draft"
 
 
 # The matrices that --dense-bits applies to.
 DENSE_KINDS = frozenset({Kind.ATTENTION, Kind.SHARED_EXPERT, Kind.DENSE_MLP})
+# vLLM fuses the indexer's projections with q, k and v, so beside FP4 experts they take the same format.
+MXFP8_KINDS = DENSE_KINDS | {Kind.INDEXER}
+QUANTIZABLE_KINDS = MXFP8_KINDS | {Kind.EXPERT}
 
 GATE, UP, DOWN = "gate", "up", "down"
 GATE_UP = "gate_up"  # one matrix, gate rows first

@@ -33,7 +33,7 @@ class Method(NamedTuple):
         return f"{text} with an input scale" if self.has_input_scale else text
 
 
-UNQUANTIZED = Method(Plain.name, PLAIN)
+PLAIN_METHOD = Method(Plain.name, PLAIN)
 
 
 @dataclass(frozen=True)

@@ -51,11 +51,10 @@ def _newest_output(source: Source, problem: Problem) -> Path | None:
 def loss_curve(problem: Problem, costs: Mapping[int, LayerCosts]) -> list[dict[str, Any]]:
     points = []
     for bits in _BITS:
-        plan = Plan(problem.group_size, problem.dense_bits, solve(costs, bits, problem.budget.mix, is_exact=False))
-        size = Build.planned(problem.model, plan).total_bytes
-        points.append(
-            {"expert_bits": plan.expert_bits, "total_bytes": size, "loss": predicted_loss(costs, plan.layers)}
+        plan = Plan(
+            problem.group_size, problem.dense_bits, solve(costs, bits, problem.mix, is_exact=False), problem.dense_pins
         )
+        points.append(Build.planned(problem.model, plan).sizes | {"loss": predicted_loss(costs, plan.layers)})
     return points
 
 

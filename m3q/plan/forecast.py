@@ -35,5 +35,5 @@ def quantizing_needs(build: Build, config: Mapping[str, Any], source_bytes: int 
         "disk_bytes": needs.disk(build.total_bytes, preset.measured_windows * preset.seq_len),
         "gpu_bytes": needs.working(needs.group_within(float("inf"))) + CUDA_OVERHEAD,
         "host_bytes": needs.host(build.total_bytes, beside_gpu=True),
-        "seconds": [round(layers * seconds) for seconds in _SECONDS_FOR_A_LAYER],
+        "seconds_range": [round(layers * seconds) for seconds in _SECONDS_FOR_A_LAYER],
     }

@@ -15,7 +15,12 @@ from m3q.sizing.problem import Problem
 
 def save_open_plan(path: Path, problem: Problem, chosen: Plan) -> None:
     """The widths are left for `quantize` to measure. It needs the GPUs too: one stage of a pipeline could overflow."""
-    left_open = {"bits": problem.bits, "pins": problem.file.written_pins, "layers": problem.file.written_layers}
+    left_open: dict[str, Any] = {
+        "bits": problem.bits,
+        "pins": problem.file.written_pins,
+        "layers": problem.file.written_layers,
+    }
+    left_open |= {"mix": problem.mix, "dense_bits": problem.budget.dense_bits or problem.file.dense_bits}
     PLAN_FORMAT.write(path, chosen.to_json() | left_open | ({"serving": _serving(problem)} if problem.gpus else {}))
 
 
@@ -31,8 +36,12 @@ def commands(problem: Problem, build: Build, source: Mapping[str, Any], plan_fil
     for key, value in flags.items():
         words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])] if value else []
     serve_flags = _serve_flags(problem, build)
-    serve = shlex.join(["vllm", "serve", folder, *serve_flags])
-    return {"commands": {"quantize": shlex.join([*words, "-o", folder]), "serve": serve}, "serve_flags": serve_flags}
+    steps = {
+        "quantize": [*words, "-o", folder],
+        "convert": ["m3q", "convert", folder, "--target", "vllm-native"],
+        "serve": ["vllm", "serve", f"{folder}-vllm-native", *serve_flags],
+    }
+    return {"commands": {step: shlex.join(line) for step, line in steps.items()}, "serve_flags": serve_flags}
 
 
 def _changed(budget: Budget, *names: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`m3q plan`, from the top."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from m3q.configs.plan import PLAN_FORMAT
 from m3q.configs.progress import Progress
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4
 from m3q.errors import InputError
-from m3q.models.roles import DENSE_KINDS, Kind
+from m3q.models.roles import MXFP8_KINDS
 from m3q.plan.curve import find_costs, loss_curve, save_plot
 from m3q.plan.forecast import quantizing_needs
 from m3q.plan.next_steps import commands, save_open_plan
@@ -33,8 +34,9 @@ def plan(
     if manifest and not budget.group_size and not budget.plan:  # its measurement holds for its own
         budget = replace(budget, group_size=manifest.group_size)
     problem = Problem.of(config, budget)
-    for path in filter(None, (output, plot)):
-        _require_replaceable(path, source)
+    _require_writable(output, plot, source)
+    for note in problem.notes:
+        progress.say(note)
     costs = find_costs(measurement, source, problem, progress)
     if plot and not costs:
         raise InputError("--plot needs a measurement. Name an output of `m3q quantize`, or give --measurement.")
@@ -70,9 +72,12 @@ def plan(
     }
 
 
-def _require_replaceable(path: Path, source: Source) -> None:
-    require_outside(path, source.folder)
-    if path.exists() and path.suffix != ".svg":
+def _require_writable(path: Path | None, plot: Path | None, source: Source) -> None:
+    for each in filter(None, (path, plot)):
+        require_outside(each, source.folder)
+    if plot and plot.suffix.lower() != ".svg":
+        raise InputError(f"--plot writes SVG, and is {plot}. End the name in .svg.")
+    if path and path.exists():
         try:
             PLAN_FORMAT.read(path)
         except InputError as error:
@@ -83,12 +88,12 @@ def _require_replaceable(path: Path, source: Source) -> None:
 
 def _fit(problem: Problem, build: Build) -> dict[str, Any]:
     share = problem.share(build)
-    sizes = {key: getattr(build, key) for key in ("expert_bits", "stored_bits", "total_bytes")}
-    return sizes | {"fits": problem.fits(build), "each_gpu": share and asdict(share)}
+    fits = problem.fits(build) and build.expert_bits <= (problem.budget.bits or math.inf) + 1e-9
+    return build.sizes | {"fits": fits, "each_gpu": share and asdict(share)}
 
 
 def _alternatives(problem: Problem) -> list[dict[str, Any]]:
-    beside = {"bf16": {}, "mxfp8": dict.fromkeys(DENSE_KINDS | {Kind.INDEXER}, MXFP8)}
+    beside = {"bf16": {}, "mxfp8": dict.fromkeys(MXFP8_KINDS, MXFP8)}
     return [
         {"target": target, "dense_format": name, **_fit(problem, Build.uniform(problem.model, scheme, others))}
         for target, scheme in (("nvfp4", NVFP4), ("mxfp4", MXFP4))

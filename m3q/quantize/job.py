@@ -61,15 +61,17 @@ def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress
         require_visible(name)
     survey = _sound_survey(source)  # before the calibration data, which may take minutes to fetch
     problem = _fitting(replace(problem, model=Blueprint.surveyed(survey)))
+    for note in problem.notes:
+        progress.say(note)
     own = replace(recipe, device=recipe.own_device, devices=())
     tuning, file = TuningJob.prepare(source, own, work, progress, engine=recipe.engine), problem.file
-    pins = sorted(file.pinned.items()), sorted(file.dense_pins.items())
+    pins = sorted(file.pinned.items()), sorted(problem.dense_pins.items())
     settings = {
         "source": source.fingerprint(),
         "bits": problem.bits,
         "dense_bits": problem.dense_bits,
         "group_size": problem.group_size,
-        "mix": recipe.mix.value,
+        "mix": problem.mix.value,
         "plan": digest(pins) if any(pins) else None,
         **tuning.settings,
     }

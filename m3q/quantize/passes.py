@@ -18,7 +18,7 @@ from m3q.models.planned import planned_scheme
 from m3q.models.stream import StreamedModel
 from m3q.quantize.output import Output
 from m3q.ranks.team import Team
-from m3q.tuning.device import limit_memory, named_device
+from m3q.tuning.device import limited_memory, named_device
 from m3q.tuning.job import TuningJob
 from m3q.tuning.measure import measure
 from m3q.tuning.passes import Report, Tensors, TuningPass
@@ -47,13 +47,10 @@ class Order:
     @contextmanager
     def streamed(self, team: Team) -> Iterator[StreamedModel]:
         tuning, team = self.tuning, replace(team.on(self.tuning.device), has_fixed_shares=self.max_disk is not None)
-        limit_memory(tuning.device, tuning.recipe.max_memory)
-        try:
-            with spooled(tuning.source, self.max_disk and self.max_disk // team.neighbours) as checkpoint:
-                model = Model.of(checkpoint, tuning.source.adapter)
-                yield StreamedModel(model, tuning.windows.shape[1], tuning.device, team=team)
-        finally:
-            limit_memory(tuning.device, None)
+        capacity = self.max_disk and self.max_disk // team.neighbours
+        with limited_memory(tuning.device, tuning.recipe.max_memory), spooled(tuning.source, capacity) as checkpoint:
+            model = Model.of(checkpoint, tuning.source.adapter)
+            yield StreamedModel(model, tuning.windows.shape[1], tuning.device, team=team)
 
 
 def run_passes(

@@ -105,10 +105,11 @@ def _settled_plan(job: Job, work: WorkFolder, progress: Progress, costs: dict[in
         job.problem.plan(costs).save(work.folder / PLAN_FILE)
     file = PlanFile.load(work.folder / PLAN_FILE, extent_of(job.tuning.architecture))
     plan = replace(job.problem, file=file).plan()
-    size = Build.planned(job.problem.model, plan).total_bytes
+    build = Build.planned(job.problem.model, plan)
     if costs:
         Measurement(job.measured_from, costs).save(work.staged / MEASUREMENT_FILE)
     if job.measure_cache:
-        job.measure_cache.keep(work, job.tuning.needs.disk(size, 0))
-    progress.say(f"Plan: experts at {plan.expert_bits:.3f} bits, {size_text(size)} in all.")
+        job.measure_cache.keep(work, job.tuning.needs.disk(build.total_bytes, 0))
+    bits = f"{plan.expert_bits:.3f} bits, {build.stored_bits:.3f} as stored"
+    progress.say(f"Plan: experts at {bits}; {size_text(build.total_bytes)} in all.")
     return plan

@@ -43,7 +43,7 @@ def rehearse(
             found = _rehearse(job, work.folder / _SCRATCH, progress)
         finally:
             work.discard(_SCRATCH)
-    return {"source": job.tuning.source.name, **found, "rehearsal_seconds": whole_rehearsal.seconds}
+    return {"source": job.tuning.source.name, **found, "seconds": whole_rehearsal.seconds}
 
 
 def _rehearse(job: Job, scratch: Path, progress: Progress) -> dict[str, Any]:
@@ -66,22 +66,25 @@ def _rehearse(job: Job, scratch: Path, progress: Progress) -> dict[str, Any]:
         raise CheckError("\n".join(["The rehearsal's result fails `m3q verify`.", *findings.problems[:10]]))
     return {
         "rehearsed_layers": layers,
-        "layers": architecture.layers,
-        "expert_bits": whole.expert_bits,
-        "stored_bits": whole.stored_bits,
-        "total_bytes": whole.total_bytes,
-        "seconds": seconds,
-        "read_seconds": quantizing.passes * checkpoint.total_bytes / read_rate,
+        "total_layers": architecture.layers,
+        **whole.sizes,
+        "estimated_seconds": seconds,
+        "estimated_read_seconds": quantizing.passes * checkpoint.total_bytes / read_rate,
         "read_bytes_per_second": read_rate,
         "warnings": findings.warnings,
-        "estimates": ["seconds", "read_seconds"],
     }
 
 
 def _recipe_for_excerpt(job: Job, layers: int, scratch: Path) -> Recipe:
     """The same windows and widths. A size or a set of GPUs would allow the excerpt far more bits."""
     problem, changes = job.problem, dict[str, Any](size=None, gpus=None, context=None, concurrency=1)
-    changes |= {"bits": problem.bits, "dense_bits": problem.dense_bits, "group_size": problem.group_size, "plan": None}
+    changes |= {
+        "bits": problem.bits,
+        "dense_bits": problem.dense_bits,
+        "group_size": problem.group_size,
+        "plan": None,
+        "mix": problem.mix,
+    }
     if job.settings["plan"]:
         plan = problem.plan()
         widths = {index: found for index, found in plan.layers.items() if index < layers}

@@ -22,11 +22,11 @@ def shortfall(problem: Problem) -> str:
     if problem.dense_bits > 4 and helps(dense_bits=4):
         ways.append("--dense-bits 4")
     share, gpus = problem.share(build), problem.gpus
-    if not share or not gpus or share.spare >= 0:
+    if not share or not gpus or share.spare_bytes >= 0:
         fault = f"takes {size_text(build.total_bytes)}, over --size {size_text(budget.size or 0)}"
         ways.append(f"--size {size_text(build.total_bytes, up=True).replace(' ', '')}")
     else:
-        fault = f"is {-share.spare / GIB:.1f} GiB too large for each of {gpus}"
+        fault = f"is {-share.spare_bytes / GIB:.1f} GiB too large for each of {gpus}"
         if (context := share.cache_tokens // budget.concurrency // 128 * 128) and helps(context=context):
             ways.append(f"--context {context}")
         if gpus.has_fp8 and helps(cache=Cache.FP8, indexer_cache=None):

@@ -91,6 +91,11 @@ class Build:
     def stored_bits(self) -> float:
         return 8 * sum(map(self.expert_bytes, self.layer_bits)) / self.model.architecture.expert_weights
 
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The three that are always given together."""
+        return {"expert_bits": self.expert_bits, "stored_bits": self.stored_bits, "total_bytes": self.total_bytes}
+
     def expert_bytes(self, layer: int, in_file: bool = True) -> float:
         architecture = self.model.architecture
         if layer not in self.layer_bits:

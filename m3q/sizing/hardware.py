@@ -24,3 +24,10 @@ def named_gpus(text: str) -> Gpus:
     if gpus.each_bytes is None:
         raise InputError("--gpus is auto, and torch sees no GPU here. Name those that will serve, such as 2x96GB.")
     return gpus
+
+
+def serving_gpus(text: str | None) -> Gpus:
+    """All that are here, so many of them, or those that are named."""
+    if text is None or text.strip().isdecimal():
+        return visible_gpus(int(text) if text else None)
+    return named_gpus(text)

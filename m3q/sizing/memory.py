@@ -29,18 +29,18 @@ class Load:
 
 @dataclass(frozen=True)
 class Share:
-    """Of one GPU, in bytes."""
+    """Of one GPU."""
 
-    weights: int
-    kv_cache: int
-    indexer_cache: int
-    headroom: int
-    spare: int  # negative if it does not fit
+    weights_bytes: int
+    kv_cache_bytes: int
+    indexer_cache_bytes: int
+    headroom_bytes: int
+    spare_bytes: int  # negative if it does not fit
     cache_tokens: int  # with the spare bytes used too
 
 
 def fullest_share(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Share:
-    return min(_shares(build, layout, load, usable_bytes), key=lambda share: share.spare)
+    return min(_shares(build, layout, load, usable_bytes), key=lambda share: share.spare_bytes)
 
 
 def token_numbers(build: Build, layout: Layout, layers: range) -> tuple[int, int]:

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, SERVING_FIELDS, Budget
+from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, SERVING_FIELDS, Budget, Mix
 from m3q.configs.gpus import Gpus
 from m3q.configs.measurement import LayerCosts
 from m3q.configs.plan import Plan
 from m3q.configs.plan_file import PlanFile
-from m3q.configs.scheme import GROUP_SIZES, WIDTHS
+from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS
 from m3q.configs.serve import Cache
 from m3q.errors import InputError
 from m3q.models.planned import dense_schemes, extent_of
+from m3q.models.roles import Kind
 from m3q.sizing.build import Blueprint, Build
 from m3q.sizing.hardware import named_gpus
 from m3q.sizing.layout import Layout
@@ -54,6 +55,28 @@ class Problem:
         return self.budget.dense_bits or self.file.dense_bits or DEFAULT_DENSE_BITS
 
     @property
+    def mix(self) -> Mix:
+        return self.budget.mix or self.file.mix or Mix.EXPERT
+
+    @cached_property
+    def dense_pins(self) -> dict[tuple[str, int], int]:
+        """--mix layer is for stock vLLM, which cannot fuse packed q, k and v with an unquantized indexer."""
+        is_open = not (self.budget.dense_bits or self.file.dense_bits)
+        return dict.fromkeys(self._beside_indexer if is_open else (), UNQUANTIZED) | self.file.dense_pins
+
+    @property
+    def notes(self) -> list[str]:
+        widths = {self.dense_pins.get(key, self.dense_bits) for key in self._beside_indexer}
+        if widths - {UNQUANTIZED}:
+            return ["warning: With attention packed beside the indexer, even --mix layer needs m3q's vLLM plugin."]
+        return ["Attention beside the indexer stays unquantized, so that vLLM needs no plugin."] * len(widths)
+
+    @property
+    def _beside_indexer(self) -> list[tuple[str, int]]:
+        roles = self.model.architecture.layer_shapes if self.mix is Mix.LAYER else ()
+        return [(Kind.ATTENTION.value, role.layer or 0) for role in roles if role.kind is Kind.INDEXER]
+
+    @property
     def is_settled(self) -> bool:
         """Whether the plan file leaves no width to choose."""
         return len(self.file.pinned) == 2 * len(self.model.architecture.moe_layers) * self.model.architecture.experts
@@ -61,7 +84,7 @@ class Problem:
     @cached_property
     def least_bits(self) -> float:
         architecture = self.model.architecture
-        return least_bits(architecture.moe_layers, architecture.experts, self.budget.mix, self.file.pinned)
+        return least_bits(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned)
 
     @cached_property
     def bits(self) -> float:
@@ -89,7 +112,7 @@ class Problem:
 
     def at(self, bits: float) -> Build:
         """With this mean in every layer."""
-        build = Build.planned(self.model, Plan(self.group_size, self.dense_bits, {}, self.file.dense_pins))
+        build = Build.planned(self.model, Plan(self.group_size, self.dense_bits, {}, self.dense_pins))
         return replace(build, layer_bits=dict.fromkeys(self.model.architecture.moe_layers, bits))
 
     def layout(self, build: Build, has_plugin: bool = True) -> Layout:
@@ -102,15 +125,15 @@ class Problem:
 
     def fits(self, build: Build) -> bool:
         share = self.share(build)
-        return (not share or share.spare >= 0) and (not self.budget.size or build.total_bytes <= self.budget.size)
+        return (not share or share.spare_bytes >= 0) and (not self.budget.size or build.total_bytes <= self.budget.size)
 
     def plan(self, costs: Mapping[int, LayerCosts] | None = None) -> Plan:
         """With no costs, the widths are spread evenly, which also predicts the size of any other solution."""
         architecture, bits, step = self.model.architecture, self.bits, 0.005
         costs = costs or even_costs(architecture.moe_layers, architecture.experts)
         while True:
-            widths = solve(costs, bits, self.budget.mix, self.file.pinned)
-            plan = Plan(self.group_size, self.dense_bits, widths, self.file.dense_pins)
+            widths = solve(costs, bits, self.mix, self.file.pinned)
+            plan = Plan(self.group_size, self.dense_bits, widths, self.dense_pins)
             # In a pipeline, the stage with the widest layers can overflow though the mean fits.
             if (
                 self.fits(Build.planned(self.model, plan))
@@ -126,6 +149,7 @@ class Problem:
         for flag, asked, planned in (
             ("--dense-bits", budget.dense_bits, file.dense_bits),
             ("--group-size", budget.group_size, file.group_size),
+            ("--mix", budget.mix, file.mix),
         ):
             if asked and planned and asked != planned:
                 raise InputError(
@@ -145,7 +169,7 @@ class Problem:
             raise InputError(f"{self.gpus.name} has no FP8. Use --cache bf16.")
 
     def _require_packable(self) -> None:
-        architecture, plan = self.model.architecture, Plan(self.group_size, self.dense_bits, {}, self.file.dense_pins)
+        architecture, plan = self.model.architecture, Plan(self.group_size, self.dense_bits, {}, self.dense_pins)
         shapes = {
             f"{role.kind} {role.part}": architecture.layer_shapes[role] for role in dense_schemes(architecture, plan)
         }

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
@@ -63,8 +65,12 @@ def usable_memory(device: torch.device, cap: int | None) -> int:
     return min(free, max(cap - CUDA_OVERHEAD, 0) if cap else free)
 
 
-def limit_memory(device: torch.device, cap: int | None) -> None:
+@contextmanager
+def limited_memory(device: torch.device, cap: int | None) -> Iterator[None]:
     """On a GPU the cap is hard: going over it is an out-of-memory error."""
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(usable_memory(device, cap) / total, 1.0) if cap else 1.0, device)
+    with ExitStack() as stack:
+        if cap and device.type == "cuda":
+            share = usable_memory(device, cap) / torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
+            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+        yield

@@ -71,6 +71,8 @@ class TuningJob:
                 seed=recipe.seed,
                 say=progress.say,
             )
+        elif recipe.samples or recipe.seq_len:
+            progress.say("Plain rounding reads no data unless --calib is given, so --samples and --seq-len do nothing.")
         return cls(recipe, effort, engine, device, source, architecture, calibration, is_watched)
 
     @property

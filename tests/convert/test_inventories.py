@@ -115,4 +115,4 @@ def test_commands_read_a_full_size_checkpoint_by_its_headers(shared, tmp_path, r
     assert len(problems) < 40 and all("m3q convert" in problem for problem in problems)
     report = json.loads(runs.command("inspect", folder, "--json").stdout)
     assert (report["tensors"], report["layout"]) == (68372, "transformers")
-    assert 4.0e9 < report["bytes_by_role"]["second copies"] < 4.2e9
+    assert 4.0e9 < report["bytes_by_role"]["second_copies"] < 4.2e9

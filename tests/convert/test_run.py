@@ -178,7 +178,7 @@ def test_inspect_agrees_with_the_tensors_and_the_manifest(made, conversion):
     assert report["expert_bits"] == {"bf16": 16, "nvfp4": 4}.get(conversion and conversion[0], 3.5)
     assert all(report[key] == pytest.approx(manifest[key]) for key in ("expert_bits", "stored_bits", "total_bytes"))
     assert report["layers"]["0"]["expert_bits"] is None
-    assert "shared expert" in runs.command("inspect", folder).stdout
+    assert "shared_expert" in runs.command("inspect", folder).stdout
 
 
 def test_bf16_of_a_text_only_checkpoint_has_the_names_that_transformers_reads(made, tmp_path):

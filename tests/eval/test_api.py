@@ -156,7 +156,7 @@ def test_refusal_by_the_server_comes_with_its_own_advice(gsm8k, status, advice):
 def test_metric_is_chosen_by_name_and_checked_before_any_request(gsm8k):
     with tasks.server(right_unless([])) as (url, seen):
         assert "exact_match,flexible-extract" in gsm8k(url, "--metric", "flexible", status=2)["error"] and not seen
-        assert gsm8k(url, "--metric", "numeric")["results"]["gsm8k"]["metric"] == "numeric (m3q's own)"
+        assert gsm8k(url, "--metric", "numeric")["results"]["gsm8k"]["metric"] == "numeric,m3q"
 
 
 def test_score_with_no_reference_shows_its_own_interval(trained, tmp_path):

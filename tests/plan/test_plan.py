@@ -51,8 +51,8 @@ def test_m3_on_two_96_gb_cards_gets_all_the_bits_that_fit(config_of):
     found = plan(source, *budget)
     share = found["each_gpu"]
     assert found["fits"] and 3 < found["expert_bits"] < 3.3 and share["cache_tokens"] >= 40960
-    assert share["kv_cache"] == (40960 + 128) * 60 * 2 * 2 * 128 * 2  # layers, K and V, two heads of four, BF16
-    assert share["indexer_cache"] == (40960 + 128) * 57 * 128 * 2
+    assert share["kv_cache_bytes"] == (40960 + 128) * 60 * 2 * 2 * 128 * 2  # layers, K and V, two heads of four, BF16
+    assert share["indexer_cache_bytes"] == (40960 + 128) * 57 * 128 * 2
     assert sum(share.values()) - share["cache_tokens"] == pytest.approx(0.95 * 94.9 * GIB, abs=2)
     assert not any(each["fits"] for each in found["alternatives"])
     assert "--tensor-parallel-size 2 --max-model-len 40960" in found["commands"]["serve"]
@@ -166,3 +166,20 @@ def test_measurement_for_other_groups_is_not_taken_unasked(trained, tmp_path, mo
         not plan(trained("m2"), "--bits", 3)["curve"] and plan(trained("m2"), "--bits", 3, "--group-size", 64)["curve"]
     )
     assert "--group-size 64" in plan(output, "--bits", 3)["commands"]["quantize"]
+
+
+def test_mix_layer_survives_a_plan_file_and_needs_no_plugin_on_m3(trained, tmp_path):
+    found = plan(trained("m3"), "--bits", 3.5, "--mix", "layer", "-o", tmp_path / "plan.json")
+    assert not any(each["fits"] for each in found["alternatives"]), "4 bits are over the ceiling"
+    flags = "--plan", tmp_path / "plan.json", "--effort", "rtn", "-o", tmp_path / "out"
+    runs.command("quantize", trained("m3"), *flags)
+    assert not runs.verify(runs.convert(tmp_path / "out", tmp_path / "native").folder)["needs_plugin"]
+    packed = runs.command("plan", trained("m3"), "--bits", 3.5, "--mix", "layer", "--dense-bits", 8)
+    assert "needs m3q's vLLM plugin" in packed.stderr
+
+
+@pytest.mark.parametrize(("flag", "name"), [("-o", "mine.svg"), ("--plot", "mine.png")])
+def test_it_writes_over_no_other_kind_of_file(trained, tmp_path, flag, name):
+    (tmp_path / name).write_text("mine")
+    assert name in plan(trained("m2"), "--bits", 3, flag, tmp_path / name, status=2)["error"]
+    assert (tmp_path / name).read_text() == "mine"

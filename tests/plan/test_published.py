@@ -47,7 +47,7 @@ def test_memory_and_cache_of_the_published_3_2_bit_m3(m3):
     build = replace(at(bits), others=packed)
     zeros = sum(build.expert_bytes(layer) - build.expert_bytes(layer, in_file=False) for layer in build.layer_bits) / 2
     place = build, Layout(2, 1, True), Load(40_960, 1, (Cache.BF16, Cache.BF16), vision=False)
-    graphs = fullest_share(*place, 0).headroom - EAGER_OVERHEAD
+    graphs = fullest_share(*place, 0).headroom_bytes - EAGER_OVERHEAD
     share = fullest_share(*place, 0.97 * 95 * GIB - zeros + graphs)
-    assert (share.weights + zeros) / GIB == pytest.approx(87.6, abs=0.1)
+    assert (share.weights_bytes + zeros) / GIB == pytest.approx(87.6, abs=0.1)
     assert share.cache_tokens == pytest.approx(46_464, rel=0.02)

@@ -157,3 +157,10 @@ def test_finished_result_is_kept_until_its_replacement_is_complete(trained, tmp_
 def test_second_run_on_one_folder_is_refused(trained, tmp_path):
     with WorkFolder.locked(tmp_path / "out"):
         assert "Another m3q run" in quantize(trained("m2"), tmp_path / "out", status=2).stderr
+
+
+def test_result_that_was_cut_since_is_not_called_finished(trained, tmp_path):
+    command = trained("m2"), tmp_path / "out", "--effort", "rtn"
+    with next(quantize(*command, calibrated=False).folder.glob("*.safetensors")).open("r+b") as shard:
+        shard.truncate(100)
+    assert "make it again with --overwrite" in quantize(*command, calibrated=False, status=2).stderr

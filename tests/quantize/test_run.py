@@ -222,7 +222,7 @@ def test_side_files_are_copied_or_listed_with_a_reason(editable, tmp_path):
     (source / "LICENSE").symlink_to(blob)  # as in the hub's cache
     kept, left = ["dspark/config.json", "dspark/model.safetensors"], ["hf_quant_config.json", "pytorch_model.bin"]
     for name in kept + left:
-        (source / name).write_text(name)
+        (source / name).write_text(json.dumps({"file": name}))
 
     run = quantize(source, tmp_path / "out", "--effort", "rtn", calibrated=False)
     for name in [*kept, "LICENSE", "tokenizer.json", "chat_template.jinja"]:

@@ -15,13 +15,13 @@ def quantized(source, tmp_path, *flags):
     return runs.quantize(source, tmp_path / "quantized", "--effort", "rtn", *flags).folder
 
 
-# Packed q, k and v beside M3's BF16 indexer need the plugin, so M3's other linears stay at 16 bits.
+# Packed q, k and v beside M3's BF16 indexer need the plugin, so by default those stay at 16 bits.
 @pytest.mark.parametrize(
     ("family", "expert_widths", "dense_bits", "text_only"),
     [
         ("m2", (2, 3), 8, False),
         ("m2", (4, 8), 16, False),
-        ("m3", (3, 4), 16, False),
+        ("m3", (3, 4), None, False),
         ("m3", (2, 3), 16, True),
         ("granite", (3, 4), 8, False),
         ("granite", (2, 3), 16, False),
@@ -29,12 +29,12 @@ def quantized(source, tmp_path, *flags):
     ids=str,
 )
 def test_one_width_a_layer_is_served_with_no_plugin(trained, tmp_path, family, expert_widths, dense_bits, text_only):
-    flags = "--mix", "layer", "--bits", sum(expert_widths) / 2, "--dense-bits", dense_bits
+    flags = "--mix", "layer", "--bits", sum(expert_widths) / 2, *(("--dense-bits", dense_bits) if dense_bits else ())
     packed = quantized(trained(family), tmp_path, *flags)
     export = runs.convert(packed, tmp_path / "export", "vllm-native", *["--text-only"] * text_only)
 
     groups = export.json("config.json")["quantization_config"]["config_groups"].values()
-    assert {group["weights"]["num_bits"] for group in groups} == {*expert_widths, dense_bits} - {16}
+    assert {group["weights"]["num_bits"] for group in groups} == {*expert_widths, dense_bits or 8} - {16}
     found = engine.prompt_logprobs(export.folder, PROMPT, language_model_only=not text_only)
     assert_matches(found, reference.logprobs(decoded_twin(trained(family), packed)))
 

@@ -11,7 +11,7 @@ from m3q.errors import InputError, with_count
 from m3q.models.inventory import quantization_section, split_name
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
-from m3q.models.survey import UNQUANTIZED, Method, Survey
+from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 
 def check_declaration(survey: Survey, findings: Findings) -> None:
@@ -81,12 +81,12 @@ def _check_methods(
         with findings.catching():
             for role, name, built in zip(module.members, names, reading.methods(module, names), strict=True):
                 stored = survey.method(role) or built  # a missing one has been reported
-                if finds_plain and stored == UNQUANTIZED and not module.is_routed:
+                if finds_plain and stored == PLAIN_METHOD and not module.is_routed:
                     continue
                 if built not in (stored, stored._replace(has_input_scale=False)):  # a spare input scale does no harm
                     wrong[stored, built].append(name)
     for (stored, built), names in wrong.items():
-        effect = "no entry of config.json reaches it" if built == UNQUANTIZED else f"config.json makes it {built}"
+        effect = "no entry of config.json reaches it" if built == PLAIN_METHOD else f"config.json makes it {built}"
         findings.problems.append(f"{with_count(names)} is stored as {stored}, but {effect}. {CONVERT}")
 
 
@@ -98,7 +98,7 @@ def _check_tower(survey: Survey, reading: Reading, findings: Findings) -> None:
         if len(survey.specs[name].shape) == 2
     )
     modules = (ServedModule(name, (Role(Kind.VISION, name),), (name,)) for name in linears)
-    if packed := [module.prefix for module in modules if reading.methods(module, [module.prefix]) != [UNQUANTIZED]]:
+    if packed := [module.prefix for module in modules if reading.methods(module, [module.prefix]) != [PLAIN_METHOD]]:
         findings.problems.append(
             f"{with_count(packed)} is unquantized, but config.json does not leave it out. {CONVERT}"
         )

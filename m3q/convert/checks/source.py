@@ -16,13 +16,12 @@ from m3q.convert.checks.findings import Findings
 from m3q.errors import InputError, with_count
 from m3q.models.architecture import section
 from m3q.models.model import Model
-from m3q.models.roles import DENSE_KINDS, DOWN, GATE, UP, Kind, Role
+from m3q.models.roles import DOWN, GATE, QUANTIZABLE_KINDS, UP, Kind, Role
 
 # Squared error relative to the squared weights, by width. Error feedback raises it to about half of these on
 # purpose; a misplaced matrix or a doubled scale gives 1 or more.
 _LARGEST_ERROR = {2: 0.8, 3: 0.4, 4: 0.15, 8: 0.02}
 _SAME_FORMAT_ERROR = 1e-5  # a global scale's reciprocal is not exact
-_MAY_BE_ROUNDED = DENSE_KINDS | {Kind.EXPERT, Kind.INDEXER}
 _CHANGED_ON_PURPOSE = ("max_position_embeddings", "_token_id")
 _REWRITTEN_BY_TOOLS = ("README.md", ".gitattributes")
 
@@ -86,7 +85,7 @@ def _error_limit(model: Model, source: Model, role: Role, was_rounded: bool) -> 
     scheme, before = model.stored(role).scheme, source.stored(role).scheme
     if scheme == PLAIN:
         may_differ = (
-            was_rounded and role.kind in _MAY_BE_ROUNDED and before.bits >= 8 and before.number is not Number.INTEGER
+            was_rounded and role.kind in QUANTIZABLE_KINDS and before.bits >= 8 and before.number is not Number.INTEGER
         )
         return _LARGEST_ERROR[2] if may_differ else 0
     if scheme.number is before.number and scheme.bits >= before.bits:

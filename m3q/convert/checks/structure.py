@@ -8,12 +8,11 @@ from m3q.convert.checks.declaration import check_declaration
 from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.errors import with_count
 from m3q.formats.table import INPUT_SUFFIXES
-from m3q.models.roles import DENSE_KINDS, Kind, Role
+from m3q.models.roles import QUANTIZABLE_KINDS, Kind, Role
 from m3q.models.served import naming_faults
 from m3q.models.survey import Survey
 
 _ABSENT = object()
-_MAY_BE_QUANTIZED = DENSE_KINDS | {Kind.EXPERT, Kind.INDEXER}
 
 
 def check_structure(survey: Survey, findings: Findings) -> None:
@@ -30,7 +29,7 @@ def _check_names(survey: Survey, findings: Findings) -> None:
 def _check_types(survey: Survey, findings: Findings) -> None:
     coarse, block_fp8, typed_exponents = [], [], []
     for role, stored in survey.inventory.weights.items():
-        if stored.scheme != PLAIN and role.kind not in _MAY_BE_QUANTIZED:
+        if stored.scheme != PLAIN and role.kind not in QUANTIZABLE_KINDS:
             findings.problems.append(
                 f"{stored.module} is {stored.storage.name}, but vLLM needs the {role.kind} unquantized."
             )

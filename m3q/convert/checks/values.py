@@ -10,7 +10,7 @@ from m3q.convert.checks.findings import Findings
 from m3q.errors import with_count
 from m3q.formats import e8m0, gptq
 from m3q.formats.nvfp4 import Nvfp4
-from m3q.formats.table import INPUT_SUFFIXES, SCALE_SUFFIXES
+from m3q.formats.table import CODE_SUFFIXES, INPUT_SUFFIXES, SCALE_SUFFIXES
 from m3q.models.inventory import StoredWeight, quantization_section
 from m3q.models.model import is_finite
 from m3q.models.roles import Kind
@@ -26,7 +26,7 @@ def check_values(
     for role, stored in survey.inventory.weights.items():
         is_small = role.kind in (Kind.NORM, Kind.ROUTER) and stored.scheme == PLAIN
         for suffix, name in {**stored.tensors, **stored.activation_scales}.items():
-            if suffix in ("weight", "weight_packed", "qweight") and not is_small:
+            if suffix in CODE_SUFFIXES and not is_small:
                 continue
             if suffix == "qzeros" and not is_symmetric:
                 continue

@@ -10,7 +10,7 @@ from m3q.configs.scheme import PLAIN, Scheme
 from m3q.convert.dialects.reading import Rule
 from m3q.formats.gptq import Gptq
 from m3q.models.served import ServedModule
-from m3q.models.survey import UNQUANTIZED, Method, Survey
+from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 
 def write(survey: Survey) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def write(survey: Survey) -> dict[str, Any]:
 
 
 def _method(scheme: Scheme) -> Method:
-    return UNQUANTIZED if scheme == PLAIN else Method(Gptq.name, scheme)
+    return PLAIN_METHOD if scheme == PLAIN else Method(Gptq.name, scheme)
 
 
 class AutoRoundReading:
@@ -34,7 +34,7 @@ class AutoRoundReading:
 
     def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
         if self._listed and not module.is_routed and not any(part in module.asked[0] for part in self._listed):
-            return [UNQUANTIZED] * len(names)
+            return [PLAIN_METHOD] * len(names)
         return [_method(self._declared.scheme_of(name)) for name in names]
 
     def rules(self) -> Iterable[Rule]:

@@ -16,7 +16,7 @@ from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
 from m3q.models.roles import Kind
 from m3q.models.served import ServedModule, served_modules
-from m3q.models.survey import UNQUANTIZED, Method, Survey
+from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 NAME = "compressed-tensors"
 _FORMATS = {
@@ -133,5 +133,5 @@ class CompressedTensorsReading:
 
     def _method(self, name: str, is_linear: bool) -> Method:
         if self._is_ignored(name):
-            return UNQUANTIZED
-        return self._target(name) or self._targets.get(_EVERY_LINEAR if is_linear else "", UNQUANTIZED)
+            return PLAIN_METHOD
+        return self._target(name) or self._targets.get(_EVERY_LINEAR if is_linear else "", PLAIN_METHOD)

@@ -7,7 +7,7 @@ from m3q.configs.scheme import Number, Scheme
 from m3q.convert.dialects.reading import Rule, agreed
 from m3q.formats.block_fp8 import BlockFp8
 from m3q.models.served import ServedModule
-from m3q.models.survey import UNQUANTIZED, Method
+from m3q.models.survey import PLAIN_METHOD, Method
 
 
 class Fp8Reading:
@@ -22,7 +22,7 @@ class Fp8Reading:
             skipped = [
                 ".layers." not in name or bool({name, module.prefix} & {*self._ignored}) for name in module.asked
             ]
-        return agreed(module, (UNQUANTIZED if skip else self._method for skip in skipped))
+        return agreed(module, (PLAIN_METHOD if skip else self._method for skip in skipped))
 
     def rules(self) -> Iterable[Rule]:
         return [Rule(entry, quantizes=False) for entry in self._ignored]

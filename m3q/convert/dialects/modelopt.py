@@ -12,7 +12,7 @@ from m3q.formats import nvfp4
 from m3q.formats.mxfp8 import Mxfp8
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
-from m3q.models.survey import UNQUANTIZED, Method, Survey
+from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 NAME = "modelopt"
 _MIXED = "MIXED_PRECISION"
@@ -87,7 +87,7 @@ class ModelOptReading:
 
     def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
         if any(_excludes(entry, module.prefix) for entry in self._excluded):
-            return agreed(module, [UNQUANTIZED])
+            return agreed(module, [PLAIN_METHOD])
         if not module.is_routed:
             whole = self._layers.get(module.prefix)
             return agreed(module, (self._method(name, whole or self._layers.get(name)) for name in module.asked))
@@ -102,5 +102,5 @@ class ModelOptReading:
     def _method(self, name: str, own_algorithm: str | None) -> Method:
         algorithm = own_algorithm if self._algorithm == _MIXED else self._algorithm
         if algorithm is None or name in self._excluded:
-            return UNQUANTIZED
+            return PLAIN_METHOD
         return _METHODS.get(algorithm.upper(), Method(f"{algorithm}, which m3q does not read", PLAIN))

@@ -10,12 +10,12 @@ from m3q.convert.dialects.fp8 import Fp8Reading
 from m3q.convert.dialects.reading import Reading, Rule, agreed
 from m3q.errors import InputError
 from m3q.models.served import ServedModule
-from m3q.models.survey import UNQUANTIZED, Method
+from m3q.models.survey import PLAIN_METHOD, Method
 
 
 class _NoSection:
     def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
-        return agreed(module, [UNQUANTIZED])
+        return agreed(module, [PLAIN_METHOD])
 
     def rules(self) -> Iterable[Rule]:
         return []

@@ -11,7 +11,18 @@ from m3q.eval.subjects import Subject
 from m3q.eval.tasks.graded import Graded
 from m3q.formats.table import INPUT_SUFFIXES
 
-_SETTINGS = ("tasks", "limit", "num_fewshot", "chat", "max_tokens", "max_drop", "max_kl")
+_SETTINGS = (
+    "tasks",
+    "limit",
+    "num_fewshot",
+    "chat",
+    "max_tokens",
+    "metric",
+    "seq_len",
+    "context",
+    "max_drop",
+    "max_kl",
+)
 
 
 @dataclass

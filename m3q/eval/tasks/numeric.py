@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-NUMERIC = "numeric (m3q's own)"
+NUMERIC = "numeric,m3q"  # in lm-eval's form, so that it reads as a score with a filter of its own
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])-?\.\d+")
 _MARKERS = ("####", "\\boxed")
 

@@ -43,9 +43,6 @@ def load_calibration(
     say: Callable[[str], None],
 ) -> CalibrationSet:
     """Windows of token ids from `sources`, or from the default mix. `samples` and `seq_len` are the flags."""
-    for flag, value, least in (("--samples", samples, 1), ("--seq-len", seq_len, 2)):
-        if value is not None and value < least:
-            raise InputError(f"{flag} is {value}. Give {least} or more, or leave it out.")
     count, length = samples or default_samples, seq_len or default_seq_len
     request = Request(count, length, samples or max(count, MAX_READY_WINDOWS), vocab_size, seed)
     counts = Counter(dict.fromkeys(_COUNTS, 0))
