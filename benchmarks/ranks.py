@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import tempfile
+from itertools import product
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -22,31 +23,27 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="folder with WikiText-2 and GSM8K")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    args = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    parser.add_argument("--seeds", type=int, default=1, help="several show how far the KL moves by chance")
+    args, flags = parser.parse_known_args()  # the rest go to m3q
+    tokenizer, os.environ["OMP_NUM_THREADS"] = AutoTokenizer.from_pretrained(MODEL), "1"
     with tempfile.TemporaryDirectory() as name:
-        source, rows = Path(name, "source"), Path(name, "windows.jsonl")
+        source, output = Path(name, "source"), Path(name, "output")
         write_excerpt(Model.load(Source.locate(MODEL)), args.layers, source, QUIET)
-        write_windows(rows, calibration_windows(tokenizer, args.data))
-        results = {}
-        for count in args.ranks:
-            os.environ["OMP_NUM_THREADS"] = "1"
-            flags = "--bits", 3.2, "--effort", "standard", "--calib", rows, "--devices", ",".join(["cpu"] * count)
-            run = watch("quantize", source, *flags, "--fresh", "-o", Path(name, str(count)))
-            tuning = run.time_of(f"Tuning: {args.layers}/") - run.time_of("Plan:")
-            results[count] = {"whole_s": run.wall_s, "tuning_s": tuning}
-
+        rows = write_windows(Path(name, "windows.jsonl"), calibration_windows(tokenizer, args.data))
         model, windows = scoring.load_source(str(source)), test_windows(tokenizer, args.data)["wiki"][:8]
         reference = scoring.final_hidden(model, windows)
-        for count, times in results.items():
-            scoring.swap_in(model, Path(name, str(count)))
-            kl = scoring.mean_kl(model, reference, scoring.final_hidden(model, windows))
-            speed = {f"{key[:-2]}_speed": results[args.ranks[0]][key] / value for key, value in times.items()}
-            print(
-                json.dumps(
-                    {"ranks": count, **{key: round(value, 4) for key, value in (times | speed | {"kl": kl}).items()}}
-                )
-            )
+        common = "--bits", 3.2, "--effort", "standard", "--calib", rows, "--fresh", "--overwrite", "-o", output, *flags
+        for seed, count in product(range(args.seeds), args.ranks):
+            run = watch("quantize", source, *common, "--seed", seed, "--devices", ",".join(["cpu"] * count))
+            scoring.swap_in(model, output)
+            found = scoring.final_hidden(model, windows)
+            figures = {
+                "whole_s": run.wall_s,
+                "tuning_s": run.time_of(f"Tuning: {args.layers}/") - run.time_of("Plan:"),
+                "kl": scoring.mean_kl(model, reference, found),
+                "output_error": ((found - reference).norm(dim=-1) / reference.norm(dim=-1)).mean().item(),
+            }
+            print(json.dumps({"seed": seed, "ranks": count} | {key: round(value, 5) for key, value in figures.items()}))
 
 
 if __name__ == "__main__":

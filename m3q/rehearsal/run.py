@@ -12,9 +12,11 @@ from m3q.checkpoint.work import WorkFolder, output_folder
 from m3q.configs.conversion import Conversion, Target
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Recipe
+from m3q.convert.checks.findings import Findings
+from m3q.convert.checks.tokenizer import check_tokenizer
 from m3q.convert.run import convert
 from m3q.convert.verify import verify
-from m3q.errors import CheckError
+from m3q.errors import CheckError, InputError
 from m3q.models.model import Model
 from m3q.quantize.job import Job, prepare
 from m3q.quantize.preflight import require_feasible
@@ -49,6 +51,9 @@ def rehearse(
 def _rehearse(job: Job, scratch: Path, progress: Progress) -> dict[str, Any]:
     source, architecture = job.tuning.source, job.tuning.architecture
     layers = architecture.moe_layers[:_MOE_LAYERS][-1] + 1
+    check_tokenizer(source.folder, architecture.vocab_size, inherited := Findings())
+    if inherited.problems:
+        raise InputError(f"The result would fail `m3q verify`. {inherited.problems[0]}")
     progress.say(f"Rehearsing on {layers} of {architecture.layers} layers.")
     with spooled(source, job.recipe.max_disk or _SPOOL_BYTES) as checkpoint:
         model, reading = Model.of(checkpoint, source.adapter), Stopwatch(progress)

@@ -115,3 +115,9 @@ def test_rehearsal_keeps_an_unfinished_run_and_shows_a_fault_of_the_whole_model(
     assert runs.contents(tmp_path / "out") == before
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     assert "1.0 kB is free" in runs.quantize(source, tmp_path / "other", "--rehearse", status=2).stderr
+
+
+def test_rehearsal_finds_a_missing_chat_template_before_any_layer(editable, tmp_path):
+    (editable("m2") / "chat_template.jinja").unlink()
+    said = runs.quantize(tmp_path / "source", tmp_path / "out", "--rehearse", status=2).stderr
+    assert "no chat template" in said and "Reading" not in said
