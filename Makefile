@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Compiling every module of torch and transformers takes longer than installing them.
 INSTALL := $(BIN)/pip install -q --no-compile
+# So Python must keep those that it compiles, or each process that the tests start would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
 TORCH := torch==2.13.0
 VLLM_VERSIONS := 0.33.0 0.35.0
 PACKAGE := -e .

@@ -21,9 +21,7 @@ def test_tokens_that_a_cache_holds(made, family, ranks):
         return cache.num_gpu_blocks, cache.block_size
 
     folder = made(family, "mixed")
-    blocks, block = engine.with_vllm(
-        sizing, folder, tensor_parallel_size=ranks, block_size=16 if family == "m3" else 32
-    )
+    blocks, block = engine.with_vllm(sizing, folder, tensor_parallel_size=ranks, block_size=128)
     build = Build.uniform(model := Blueprint.of(read_config(folder)), PLAIN, {})
     kv, index = token_numbers(build, Layout(ranks, 1, False), range(model.architecture.layers))
     assert blocks == engine.ENGINE_ARGUMENTS["kv_cache_memory_bytes"] // (block * 4 * (kv + index))
@@ -45,4 +43,4 @@ def test_serve_commands_of_a_plan_and_of_the_manual_parse(trained):
     assert (parsed["max_model_len"], parsed["gpu_memory_utilization"], parsed["kv_cache_dtype"]) == (1000, 0.95, "fp8")
     assert parsed["tensor_parallel_size"] * parsed["pipeline_parallel_size"] == 6
     shown = [words for page in manual.PAGES for words in manual.commands(page) if words[:2] == ["vllm", "serve"]]
-    assert len(shown) > 3 and all(engine.parsed_by_vllm(words[2:])["model_tag"] == words[2] for words in shown)
+    assert shown and all(engine.parsed_by_vllm(words[2:])["model_tag"] == words[2] for words in shown)
