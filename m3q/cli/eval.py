@@ -54,7 +54,9 @@ def evaluate(
     ] = False,
     max_drop: Annotated[float | None, _option(_GATES, "The most that a score may drop: 0.02 is two points.")] = None,
     max_kl: Annotated[float | None, _option(_GATES, "The highest mean KL.")] = None,
-    metric: Annotated[str | None, _option(_GATES, "Which score counts.", show_default="the task's first")] = None,
+    metric: Annotated[
+        str | None, _option(_GATES, "Which score counts.", show_default="every right-or-wrong one")
+    ] = None,
     backend: Annotated[Backend, _option(_BACKENDS, "kl always runs in torch.")] = Backend.AUTO,
     device: options.Device = "auto",
     url: Annotated[

@@ -75,11 +75,15 @@ def remarks(task: str, result: dict[str, Any], max_drop: float | None) -> Iterat
         yield f"{task}: up to {most:,} of {count:,} replies were unfinished. --max-tokens gives them more room."
 
 
-def gate_failure(task: str, result: dict[str, Any], max_drop: float) -> str | None:
-    drop = -result["delta"] if result["higher_is_better"] else result["delta"]
-    if drop <= max_drop + 1e-12:
-        return None
-    return f"{task} dropped by {drop:.4g} in {result['metric']}, and --max-drop is {max_drop:g}."
+def gate_failure(task: str, result: dict[str, Any], max_drop: float, given_metric: str | None) -> str | None:
+    """Every right-or-wrong score counts, unless one is named: gsm8k's first is low for any chat model, sound or not."""
+    judged = {result["metric"]: result}
+    if "lost" in result and not _is_named(result["metric"], given_metric):
+        judged |= {name: each for name, each in result["metrics"].items() if "lost" in each}
+    for name, each in judged.items():
+        if (drop := -each["delta"] if each["higher_is_better"] else each["delta"]) > max_drop + 1e-12:
+            return f"{task} dropped by {drop:.4g} in {name}, and --max-drop is {max_drop:g}."
+    return None
 
 
 def require_metric(metric: str, known: Collection[str]) -> None:

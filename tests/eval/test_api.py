@@ -57,6 +57,15 @@ def test_difference_flips_and_gate(gsm8k):
     assert not failed["ok"] and "dropped by 0.225" in failed["failures"][0]
 
 
+def test_gate_sees_a_loss_that_the_first_score_is_blind_to(gsm8k):
+    def without_the_hashes(body):
+        return tasks.completion(f"It is {2 * number_of(body) + 9 if body['model'] == 'original' else 0}")
+
+    with tasks.server(without_the_hashes) as (url, _):
+        assert "in exact_match,flexible-extract" in gsm8k(url, "--max-drop", 0.1, status=1)["failures"][0]
+        assert gsm8k(url, "--max-drop", 0.1, "--metric", "strict-match")["ok"]
+
+
 def test_small_sample_is_called_too_small(gsm8k):
     with tasks.server(right_unless([0])) as (url, _):
         assert "6 is too small to tell" in gsm8k(url)["notes"][0]

@@ -45,7 +45,8 @@ def report_of(
         for name in (name for name, graded in each.graded.items() if not graded.is_member or name in evaluation.tasks):
             notes += remarks(label + name, entry["results"][name], evaluation.max_drop)
             if evaluation.max_drop is not None:
-                failures += filter(None, [gate_failure(label + name, entry["results"][name], evaluation.max_drop)])
+                failure = gate_failure(label + name, entry["results"][name], evaluation.max_drop, evaluation.metric)
+                failures += filter(None, [failure])
         if each.kl and evaluation.kl_bound is not None and each.kl["mean"] > evaluation.kl_bound:
             failures.append(f"{label}{KL} is {each.kl['mean']:.4g}, over the bound of {evaluation.kl_bound:g}.")
         if _ignores_activation_rounding(each):
