@@ -32,6 +32,7 @@ def refusal(source, output, *flags, **options):
         ("--dense-bits", "5"),
         ("--group-size", "100"),
         ("--samples", "0"),
+        ("--seq-len", "-1"),
         ("--seed", "-1"),
         ("--device", "tpu"),
         ("--device", "cuda:99"),

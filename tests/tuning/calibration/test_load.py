@@ -88,8 +88,6 @@ def test_data_shorter_than_the_default_window_shortens_it(load, jsonl, tokenizer
     [
         (10, {}, "12 tokens are too few"),
         (40, {"seq_len": 64}, "42 tokens do not fill one window of --seq-len 64"),
-        (99, {"samples": 0}, "--samples is 0"),
-        (99, {"seq_len": -1}, "--seq-len is -1"),
     ],
 )
 def test_requests_that_cannot_be_met_are_refused(load, jsonl, size, options, message):
