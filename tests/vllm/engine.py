@@ -134,6 +134,6 @@ def parsed_by_vllm(words):
     parser, command = FlexibleArgumentParser(), ServeSubcommand()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     command.validate(parsed := parser.parse_args(["serve", *words]))
-    assert parsed.tool_call_parser in ToolParserManager.list_registered()
+    assert not parsed.tool_call_parser or parsed.tool_call_parser in ToolParserManager.list_registered()
     assert not parsed.reasoning_parser or parsed.reasoning_parser in ReasoningParserManager.list_registered()
     return vars(parsed)

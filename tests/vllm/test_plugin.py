@@ -166,10 +166,12 @@ def test_vision_tower_is_loaded_and_equals_transformers(every_width, trained, mo
 
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
 def test_vllms_own_parser_takes_every_flag_of_m3q_serve(trained, family):
-    printed = runs.command("serve", trained(family), "--print", "--gpus", 6, "--cache", "fp8", "--bits", 3.2).stdout
+    rounding = "--bits", 3.2, "--dense-bits", 16  # two ranks would cut the one group of a tiny packed o_proj
+    printed = runs.command("serve", trained(family), "--print", "--gpus", 6, "--cache", "fp8", *rounding).stdout
     parsed = engine.parsed_by_vllm(shlex.split(printed)[2:])
     assert (parsed["host"], parsed["tensor_parallel_size"], parsed["pipeline_parallel_size"]) == ("127.0.0.1", 2, 3)
-    assert parsed["enable_expert_parallel"] and parsed["additional_config"] == {"m3q": {"bits": 3.2}}
+    assert parsed["enable_expert_parallel"] and parsed["additional_config"] == {"m3q": {"bits": 3.2, "dense_bits": 16}}
+    assert parsed["tool_call_parser"]
     assert parsed["attention_config"].indexer_kv_dtype == ("fp8" if family == "m3" else "auto")
 
 
