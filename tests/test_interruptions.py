@@ -103,6 +103,19 @@ def test_stopped_anywhere_it_is_whole_or_unfinished_and_goes_on(
     assert sources == [runs.contents(folder) for folder in (trained("m2"), made("m2", "mixed"))]
 
 
+@pytest.mark.parametrize("command", ["quantize", "vllm-native", "nvfp4"])
+def test_files_that_a_kill_left_half_written_never_reach_the_result(words_for, tmp_path, command, monkeypatch):
+    runs.command(*words_for(command, tmp_path / "unbroken"))
+    expected = result_in(tmp_path / "unbroken", command)
+    with monkeypatch.context() as patch:
+        runs.FailingRenames(patch, at="m3q-manifest.json")
+        runs.command(*words_for(command, tmp_path / "out"), status=1)
+    for name in expected:
+        (tmp_path / "out/.m3q-work/staged" / f"{name}.partial").write_text("half")
+    runs.command(*words_for(command, tmp_path / "out"))
+    assert runs.contents(tmp_path / "out") == expected
+
+
 @pytest.mark.parametrize("command", MARKERS)
 def test_of_three_runs_on_one_folder_each_finishes_or_is_refused(words_for, tmp_path, command):
     runs.command(*words_for(command, tmp_path / "alone"))

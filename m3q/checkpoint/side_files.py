@@ -8,7 +8,7 @@ from pathlib import Path
 
 from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, Checkpoint, is_own, require_content
 from m3q.configs.manifest import MANIFEST_FILE, WORK_FOLDER
-from m3q.configs.stored import MAX_NESTING, replacing, too_deep
+from m3q.configs.stored import HALF_WRITTEN, MAX_NESTING, replacing, too_deep
 from m3q.errors import InputError
 
 FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".bin.index.json")
@@ -93,6 +93,8 @@ def _reason_to_leave(path: Path, folder: Path, name: str, reserved: Collection[s
         return "a link to a file outside the checkpoint"
     if name in reserved:
         return "describes the source, and not this output"
+    if name.endswith(HALF_WRITTEN):
+        return "a half-written file"
     if name in _SOURCE_QUANTIZATION:
         return "describes the source's number format"
     # Servers load every shard that they find at the top level.

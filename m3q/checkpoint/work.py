@@ -19,7 +19,7 @@ from m3q.checkpoint.writer import write_shard
 from m3q.configs.manifest import MANIFEST_FILE, WORK_FOLDER, Manifest
 from m3q.configs.paths import user_path
 from m3q.configs.progress import Progress
-from m3q.configs.stored import StoredFormat, sync_folder
+from m3q.configs.stored import HALF_WRITTEN, StoredFormat, sync_folder
 from m3q.errors import InputError
 
 WORK_FORMAT = StoredFormat("m3q-work", 1)
@@ -151,7 +151,8 @@ class WorkFolder(Store):
         return sum(path.stat().st_size for path in self.folder.rglob("*"))
 
     def staged_files(self) -> list[str]:
-        return sorted(path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file())
+        names = (path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file())
+        return sorted(name for name in names if not name.endswith(HALF_WRITTEN))
 
     def publish(self) -> None:
         """Replace what m3q wrote in the output folder before with the staged checkpoint."""

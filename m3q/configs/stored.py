@@ -17,13 +17,14 @@ MAX_JSON_BYTES = 100_000_000  # the index of MiniMax M2, the largest such file, 
 MAX_JSON_VALUES = 4_000_000  # parsed, a value takes up to 30 times its bytes
 MAX_NESTING = 64
 LFS_POINTER = b"version https://git-lfs"
+HALF_WRITTEN = ".partial"  # ends a file's name until it is whole, so a kill can leave one behind
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all, even if the power fails."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
+    partial = path.with_name(path.name + HALF_WRITTEN)
     with _opened_alone(partial) as file:
         try:
             yield file

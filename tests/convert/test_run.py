@@ -35,6 +35,7 @@ def test_routers_and_side_files_arrive_unchanged_or_are_listed(editable, tmp_pat
     source = editable("m3")
     card = "---\nlicense: other\nlicense_name: minimax-community\n---\nThe source's card."
     files = {"LICENSE": "terms", "dspark/model.safetensors": "draft", "README.md": card, "old.bin": "pickle"}
+    files["README.md.partial"] = "the name under which the card is written"
     for name, content in files.items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(content)
@@ -45,7 +46,7 @@ def test_routers_and_side_files_arrive_unchanged_or_are_listed(editable, tmp_pat
     assert runs.contents(source) == before
     assert all(after[name] == before[name] for name in ("LICENSE", "dspark/model.safetensors", "tokenizer.json"))
     assert after["README.source.md"] == before["README.md"]
-    assert run.manifest["left_out"].keys() == {"README.md", "old.bin"}
+    assert run.manifest["left_out"].keys() == {"README.md", "README.md.partial", "old.bin"}
     assert "old.bin" in run.stdout and "old.bin" not in after
     assert sorted(after) == run.manifest["files"]
     ours = after["README.md"].decode()
