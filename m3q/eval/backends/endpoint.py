@@ -17,7 +17,7 @@ _PASSING = frozenset({408, 409, 429, 500, 502, 503, 504})
 _CHAT = "/chat/completions"
 _ADVICE = {
     400: "If the server's context is too short, lower --max-tokens",
-    **dict.fromkeys((401, 403), "Check OPENAI_API_KEY"),
+    **dict.fromkeys((401, 403), "Check M3Q_API_KEY (M3Q_REFERENCE_API_KEY for the reference), or OPENAI_API_KEY"),
     404: f"Check the address and the model's name. For a server that takes only chats, end the address in {_CHAT}",
 }
 
