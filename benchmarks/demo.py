@@ -30,7 +30,8 @@ def main() -> None:
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     reply = model.generate(**prompt, max_new_tokens=80, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-    print(f"Question: {QUESTION}\nQuantized model: {tokenizer.decode(reply, skip_special_tokens=True)}")
+    answer = tokenizer.decode(reply, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    print(f"Question: {QUESTION}\nQuantized model: {answer}")
 
 
 if __name__ == "__main__":
