@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from m3q.tuning.calibration import load_calibration
+from m3q.data import load_calibration
 
 SIZES = {"100MB": 10**8, "1GB": 10**9}
 # The start of the file, a row, and its end.

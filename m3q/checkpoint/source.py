@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from m3q.checkpoint import hub
+from m3q.checkpoint.checksums import checksum
 from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.header import StoredTensor, parse_header, read_header
 from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, SINGLE_SHARD, Checkpoint, read_index
@@ -78,6 +79,13 @@ class Source:
         if not self.adapter:
             return own
         return digest(own, *(_file_digest(self.adapter / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)))
+
+    def checksum(self) -> str:
+        """Changes with any byte of the model's files or the adapter's. `fingerprint` only samples them."""
+        folders = [*([] if self.revision else [self.folder]), *filter(None, [self.adapter])]
+        files = (path for folder in folders for path in sorted(folder.iterdir()) if path.is_file())
+        kept = (path for path in files if path.suffix != ".md" and not path.name.startswith("m3q-"))
+        return digest(self.revision, [(path.name, checksum(path)) for path in kept])
 
     def describe(self) -> dict[str, Any]:
         """For the manifest of what is made from it."""

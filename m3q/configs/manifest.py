@@ -36,6 +36,7 @@ class Manifest:
     left_out: dict[str, str]
     files: list[str]
     conversion: dict[str, Any] | None = None
+    serving: dict[str, Any] | None = None  # the GPUs and the load that it was made for, as `Budget`'s fields
 
     @property
     def is_rounded(self) -> bool:

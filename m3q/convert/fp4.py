@@ -16,7 +16,6 @@ from m3q.configs.effort import Effort
 from m3q.configs.progress import Progress
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, PLAIN, Scheme
 from m3q.convert.decoded import layer_shards
-from m3q.convert.dialects import compressed_tensors, modelopt
 from m3q.convert.draft import Draft, Naming, specs_of
 from m3q.convert.repack import rows_of
 from m3q.convert.watching import input_scales, round_router
@@ -27,6 +26,7 @@ from m3q.formats.mxfp4 import Mxfp4
 from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.nvfp4 import Nvfp4
 from m3q.formats.spec import Shape, TensorSpec
+from m3q.models.dialects import compressed_tensors, modelopt
 from m3q.models.layer import Dispatch, Expert, Layer
 from m3q.models.roles import DOWN, GATE, GATE_UP, MXFP8_KINDS, UP, Kind, Role
 from m3q.models.stream import StreamedModel

@@ -11,12 +11,12 @@ from m3q.configs.auto_round import MIXED
 from m3q.configs.scheme import PLAIN, Number, Scheme
 from m3q.convert.checks.declaration import check_declaration, why_mixed
 from m3q.convert.checks.findings import Findings
-from m3q.convert.dialects import auto_round, compressed_tensors, modelopt
 from m3q.convert.draft import Draft, Naming, specs_of
 from m3q.convert.repack import repacked, rows_of
 from m3q.errors import with_count
 from m3q.formats import nvfp4
 from m3q.formats.gptq import Gptq
+from m3q.models.dialects import auto_round, compressed_tensors, modelopt
 from m3q.models.inventory import is_stack, members_of, quantization_section
 from m3q.models.roles import Role
 from m3q.models.served import served_modules

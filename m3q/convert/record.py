@@ -8,6 +8,7 @@ from m3q.configs.manifest import MANIFEST_FILE, Manifest, library_versions
 from m3q.convert.checks.findings import Findings
 from m3q.convert.draft import Draft
 from m3q.models.inventory import quantization_section
+from m3q.sizing.command import serve_flags
 
 
 def manifest_of(
@@ -32,7 +33,7 @@ def manifest_of(
     if choices := sum(report.get("routing_choices", 0) for report in reports):
         changed = sum(report.get("routing_changed", 0) for report in reports)
         notes.append(f"BF16 routers change {changed:,} of {choices:,} routing choices ({changed / choices:.3%}).")
-    options = survey.family.serve_options(has_tower=bool(survey.vision_tensors))
+    serving = earlier.serving if earlier else None
     made_with = (
         {} if not earlier or reports else {**(earlier.conversion or {}).get("made_with", {}), **earlier.settings}
     )
@@ -47,6 +48,7 @@ def manifest_of(
         layers=layers,
         left_out={**left_out, **draft.left_out},
         files=sorted({*files, MANIFEST_FILE, CARD_FILE}),
+        serving=serving,
         conversion={
             "from": read_from,
             "made_with": made_with,
@@ -54,7 +56,7 @@ def manifest_of(
             "quant_method": quantization_section(draft.config).get("quant_method"),
             "description": draft.why,
             "needs_plugin": bool(findings.plugin_reason),
-            "serve_flags": [word for option in options for word in option],
+            "serve_flags": serve_flags(survey, serving),
             "notes": notes,
         },
     )

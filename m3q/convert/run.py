@@ -22,13 +22,13 @@ from m3q.convert.checks.structure import check_structure
 from m3q.convert.checks.tokenizer import check_tokenizer
 from m3q.convert.checks.values import check_values
 from m3q.convert.copying import unchanged_shards
-from m3q.convert.dialects import modelopt
 from m3q.convert.draft import Draft, Naming
 from m3q.convert.original import original_of
 from m3q.convert.record import manifest_of
 from m3q.convert.target import LosslessJob, TargetJob
 from m3q.convert.verify import check_weights
 from m3q.errors import CheckError, InputError
+from m3q.models.dialects import modelopt
 from m3q.models.inventory import quantization_section
 from m3q.models.model import Model
 from m3q.models.survey import Survey

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
+from m3q.data.chat import on_day
 from m3q.errors import InputError
 from m3q.eval.questions import Prompt, Reply
 from m3q.eval.reasoning import Reading, Tags, read_reply
-from m3q.tuning.calibration.chat import on_day
 
 ANSWER_TOKENS = 256  # lm-eval's default
 REASONING_TOKENS = 16_384

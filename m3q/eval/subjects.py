@@ -34,11 +34,11 @@ class Subject:
 
     @cached_property
     def model(self) -> Model:
-        return Model.load(self.source)
+        return Model.load(self.source).as_served()
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.source.folder, "Copy the model's tokenizer files there.")
+        return load_tokenizer(self.source, "Copy the model's tokenizer files there.")
 
     @cached_property
     def end_tokens(self) -> set[int]:

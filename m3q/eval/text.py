@@ -5,17 +5,31 @@ The default is model-written prose (held_out.txt) and four modules of Python's o
 
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from m3q.data.encoding import Encoder, check_ids
+from m3q.data.rows import Row, Text, Tokens
+from m3q.data.sources import first_rows
 from m3q.errors import InputError
-from m3q.tuning.calibration.encoding import Encoder, check_ids
-from m3q.tuning.calibration.rows import Row, Text, Tokens
-from m3q.tuning.calibration.sources import first_rows
 
 HELD_OUT_MODULES = ("textwrap", "heapq", "fractions", "argparse")
+
+
+def text_windows(
+    path: Path | None,
+    tokenizer: Any,
+    count: int,
+    length: int,
+    vocab_size: int,
+    calibrations: Sequence[Mapping[str, Any]],
+) -> list[list[int]]:
+    """Up to `count` windows, or one shorter one. `calibrations` are those of the candidates' manifests."""
+    tokens = text_tokens(path, tokenizer, count * length, vocab_size)
+    length = min(length, len(tokens))
+    return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)]
 
 
 def text_tokens(path: Path | None, tokenizer: Any, count: int, vocab_size: int = 2**31) -> list[int]:

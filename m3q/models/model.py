@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Model:
     architecture: Architecture
     inventory: Inventory
     adapter: Adapter | None = None
+    is_served: bool = False  # layers then compute as a server does, and not as the tuner needs
 
     @classmethod
     def open(cls, folder: Path) -> "Model":
@@ -59,6 +60,9 @@ class Model:
         architecture = family.architecture(checkpoint.config)
         adapter = Adapter.open(lora, family, architecture, inventory, checkpoint.specs) if lora else None
         return cls(checkpoint, family, architecture, inventory, adapter)
+
+    def as_served(self) -> "Model":
+        return replace(self, is_served=True)
 
     def weight(self, role: Role, device: torch.device = CPU) -> torch.Tensor:
         """Decoded, and refused unless finite. Gate and up are joined or parted on request; stacks are read in part."""

@@ -37,4 +37,5 @@ def manifest_of(
         layers=layers,
         left_out={**files_left_out, **output.model.inventory.left_out(output.model.inventory.activation_scales)},
         files=sorted({*files, MANIFEST_FILE}),
+        serving=job.problem.serving,
     )

@@ -22,7 +22,7 @@ from m3q.configs.stored import replacing, write_json
 from m3q.configs.units import size_text
 from m3q.models.planned import extent_of
 from m3q.models.roles import Kind
-from m3q.models.tokenizer import TEMPLATE_FILE, chat_template_in
+from m3q.models.tokenizer import adapter_overrides
 from m3q.quantize import follower
 from m3q.quantize.job import Job, prepare
 from m3q.quantize.output import Output
@@ -79,13 +79,13 @@ def _make(job: Job, team: Team, work: WorkFolder, progress: Progress) -> Manifes
 
 def _stage_adapters_template(source: Source, work: WorkFolder, progress: Progress) -> dict[str, str]:
     """A tuned model needs the template that it was trained with. Returns what that leaves out, with the reason."""
-    template = chat_template_in(source.adapter) if source.adapter else None
-    if not template or template == chat_template_in(source.folder):
-        return {}
-    progress.say("The adapter has a chat template of its own, which the output gets.")
-    with replacing(work.staged / TEMPLATE_FILE) as file:
-        file.write(template.encode())
-    return {TEMPLATE_FILE: "the adapter's own took its place"}
+    overrides = adapter_overrides(source)
+    if overrides:
+        progress.say("The adapter has a chat template of its own, which the output gets.")
+    for name, content in overrides.items():
+        with replacing(work.staged / name) as file:
+            file.write(content or b"")
+    return dict.fromkeys(overrides, "the adapter's own took its place")
 
 
 def _stage_what_passes_through(output: Output, side_files: SideFiles, work: WorkFolder) -> None:

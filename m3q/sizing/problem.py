@@ -106,6 +106,11 @@ class Problem:
         return low / _STEP
 
     @property
+    def serving(self) -> dict[str, Any] | None:
+        """The manifest's `serving`: the budget's GPUs and load, as JSON."""
+        return {name: getattr(self.budget, name) for name in SERVING_FIELDS} if self.gpus else None
+
+    @property
     def load(self) -> Load:
         context = self.budget.context or min(DEFAULT_CONTEXT, self.model.architecture.longest_context)
         return Load(context, self.budget.concurrency, self.budget.caches, self.budget.vision)

@@ -13,13 +13,13 @@ from m3q.configs.effort import PRESETS, Effort, Preset
 from m3q.configs.paths import user_path
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Engine, TuningRecipe
+from m3q.data import CalibrationSet, load_calibration
 from m3q.errors import InputError
 from m3q.models.architecture import Architecture
 from m3q.models.stream import compute_dtype
 from m3q.models.table import family_of
 from m3q.models.tokenizer import load_tokenizer
 from m3q.tuning.auto_round_engine import require_auto_round
-from m3q.tuning.calibration import CalibrationSet, load_calibration
 from m3q.tuning.device import choose_device
 from m3q.tuning.needs import Needs, stream_names
 
@@ -62,7 +62,7 @@ class TuningJob:
         if effort is not Effort.RTN or recipe.calib or is_watched:
             calibration = _remembered(source, recipe, effort, work, progress) or load_calibration(
                 recipe.calib,
-                load_tokenizer=lambda: load_tokenizer(source.folder),
+                load_tokenizer=lambda: load_tokenizer(source),
                 vocab_size=architecture.vocab_size,
                 samples=recipe.samples,
                 seq_len=recipe.seq_len,
@@ -109,10 +109,7 @@ class TuningJob:
         }
 
     def describe_calibration(self) -> dict[str, Any] | None:
-        if not (data := self.calibration):
-            return None
-        shape = dict(zip(("samples", "seq_len"), data.windows.shape, strict=True))
-        return {"digest": data.digest, "sources": list(data.sources), **shape, "counts": data.counts}
+        return self.calibration.describe() if self.calibration else None
 
     def remember_windows(self, work: WorkFolder) -> None:
         """The hub may answer differently next time, and a resumed run must not depend on that."""

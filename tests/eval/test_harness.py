@@ -130,7 +130,7 @@ def test_unreachable_hub_names_the_data_flag(trained, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.delenv("HF_HUB_OFFLINE")
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr("m3q.tuning.calibration.hub.PROBE_SECONDS", 0.2)
+        monkeypatch.setattr("m3q.data.hub.PROBE_SECONDS", 0.2)
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
         error = runs.evaluate(trained("m2"), tmp_path / "out", "gsm8k", status=2)["error"]
     assert "the hub" in error and "--data DIR" in error and not (tmp_path / "out").exists()

@@ -7,10 +7,10 @@ import json
 import pyarrow.parquet
 import pytest
 
+from m3q.data import load_calibration
 from m3q.errors import InputError
 from m3q.eval.tasks.data import datasets, rows_from
 from m3q.eval.text import text_tokens
-from m3q.tuning.calibration import load_calibration
 from tests import tiny
 
 SUFFIXES = [f"{suffix}{packed}" for suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet") for packed in ("", ".gz")]

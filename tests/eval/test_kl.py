@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from m3q.checkpoint.source import Source
+from m3q.data import corpus, shipped
 from m3q.eval import text
 from m3q.models.ragged import RaggedModel
-from m3q.tuning.calibration import corpus, shipped
 from tests import runs, tiny
 from tests.eval import tasks
 from tests.vllm.decoded import decoded_twin

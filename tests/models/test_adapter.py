@@ -124,7 +124,7 @@ def test_output_gets_the_adapters_chat_template_and_says_when_the_adapter_is_gon
     (adapter / "tokenizer_config.json").write_text(json.dumps({"chat_template": "Tuned. " + tiny.CHAT_TEMPLATE}))
     made = runs.quantize(trained("m3"), tmp_path / "out", "--effort", "rtn", "--lora", adapter, calibrated=False).folder
     native = runs.convert(made, tmp_path / "native").folder
-    assert load_tokenizer(native).chat_template.startswith("Tuned.")
+    assert load_tokenizer(Source.locate(str(native))).chat_template.startswith("Tuned.")
     runs.verify(native, "--source", trained("m3"))
     shutil.rmtree(adapter)
     assert f"{adapter}, is gone" in runs.command("verify", native, "--source", trained("m3"), status=2).stderr

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from m3q.configs.auto_round import AUTO_ROUND, MIXED
 from m3q.convert.checks.findings import CONVERT, Findings
-from m3q.convert.dialects.auto_round import AutoRoundReading
-from m3q.convert.dialects.reading import Reading
-from m3q.convert.dialects.table import reading_of
 from m3q.errors import InputError, with_count
+from m3q.models.dialects.auto_round import AutoRoundReading
+from m3q.models.dialects.reading import Reading
+from m3q.models.dialects.table import reading_of
 from m3q.models.inventory import quantization_section, split_name
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules

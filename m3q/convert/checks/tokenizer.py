@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, TemplateError
 from tokenizers import Tokenizer
 
+from m3q.checkpoint.source import Source
 from m3q.configs.stored import read_json
 from m3q.convert.checks.findings import Findings
 from m3q.errors import InputError
@@ -29,7 +30,7 @@ def check_tokenizer(folder: Path, vocab_size: int, findings: Findings) -> None:
 
 def _vocabulary(folder: Path) -> dict[str, int]:
     if not (folder / "tokenizer.json").is_file():
-        return load_tokenizer(folder, advice=_RESTORE).get_vocab()
+        return load_tokenizer(Source(str(folder), folder), advice=_RESTORE).get_vocab()
     try:
         return Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
     except Exception as error:  # the library raises bare Exception

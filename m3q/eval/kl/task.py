@@ -12,6 +12,7 @@ from filelock import FileLock
 from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.work import Store
 from m3q.configs.evaluation import KL, Backend, Evaluation
+from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.errors import InputError
 from m3q.eval.cache import cache_folder, digest
@@ -20,7 +21,7 @@ from m3q.eval.kl.trace import SAMPLED_TOKENS, Trace
 from m3q.eval.statistics import resampled_interval
 from m3q.eval.subjects import Subject
 from m3q.eval.tasks.graded import Metric
-from m3q.eval.text import text_tokens
+from m3q.eval.text import text_windows
 from m3q.models.stream import compute_dtype
 
 _WINDOW = {"cuda": 2048, "cpu": 512}
@@ -53,13 +54,16 @@ class KlTask:
         if length > architecture.longest_context:
             raise InputError(f"--seq-len is {length:,}. The model takes {architecture.longest_context:,} at most.")
         count = evaluation.limit or max(_TOKENS[device.type] // length, 1)
-        tokens = text_tokens(evaluation.text, reference.tokenizer, count * length, architecture.vocab_size)
-        if len(tokens) < length and evaluation.seq_len:
+        manifests = (Manifest.of(each.source.folder) for each in candidates)
+        seen = [manifest.calibration for manifest in manifests if manifest and manifest.calibration]
+        windows = torch.tensor(
+            text_windows(evaluation.text, reference.tokenizer, count, length, architecture.vocab_size, seen)
+        )
+        if windows.shape[1] < length and evaluation.seq_len:
             raise InputError(
-                f"The text has {len(tokens):,} tokens, fewer than --seq-len {length}. Give a longer --text."
+                f"The text has {windows.numel():,} tokens, fewer than --seq-len {length}. Give a longer --text."
             )
-        length = min(length, len(tokens))
-        windows = torch.tensor(tokens[: len(tokens) // length * length]).view(-1, length)
+        length, tokens = windows.shape[1], windows.numel()
         if len(windows) < (evaluation.limit or 0):
             notes.append(f"{KL}: the text fills only {len(windows)} of the {count} windows asked for.")
         if length <= reach:
@@ -70,7 +74,7 @@ class KlTask:
             notes.append(f"{KL}: beside other tasks, --max-drop does not gate it. --max-kl does.")
         name = evaluation.text.name if evaluation.text else "the built-in text"
         task = cls(reference, windows, device, notes, name, evaluation.fresh)
-        numbers = (architecture.layers * min(SAMPLED_TOKENS, len(tokens)) + 2 * len(tokens)) * architecture.hidden_size
+        numbers = (architecture.layers * min(SAMPLED_TOKENS, tokens) + 2 * tokens) * architecture.hidden_size
         downloads = {each.source.folder: each.source.missing_bytes() for each in (*candidates, reference)}
         require_disk([(task._store(reference, compute_dtype(device)).folder, 2 * 4 * numbers), *downloads.items()])
         return task

@@ -12,10 +12,10 @@ from unittest.mock import patch
 import datasets
 import pyarrow
 
+from m3q.data import hub
+from m3q.data.files import DELIMITED_SUFFIXES, RECORD_SUFFIXES, data_files, read_records, suffix_of
+from m3q.data.rows import field_name, nested
 from m3q.errors import InputError
-from m3q.tuning.calibration import hub
-from m3q.tuning.calibration.files import DELIMITED_SUFFIXES, RECORD_SUFFIXES, data_files, read_records, suffix_of
-from m3q.tuning.calibration.rows import field_name, nested
 
 _SPLITS = {"train": "train", "test": "test", "dev": "dev", "validation": "validation", "valid": "validation"}
 _SHARD_NUMBER = re.compile(r"-\d{4,}(-of-\d+)?(-[0-9a-f]{16})?$")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from m3q.tuning.calibration.encoding import Encoder
-from m3q.tuning.calibration.rows import Text
-from m3q.tuning.calibration.sampling import Sample, row_limit
+from m3q.data.encoding import Encoder
+from m3q.data.rows import Text
+from m3q.data.sampling import Sample, row_limit
 
 
 class _Piece(NamedTuple):

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from m3q.data.decoding import Characters, open_bytes
+from m3q.data.json_records import json_records
+from m3q.data.rows import Row, Text, parse_row
+from m3q.data.tables import delimited_records, parquet_records
 from m3q.errors import InputError
-from m3q.tuning.calibration.decoding import Characters, open_bytes
-from m3q.tuning.calibration.json_records import json_records
-from m3q.tuning.calibration.rows import Row, Text, parse_row
-from m3q.tuning.calibration.tables import delimited_records, parquet_records
 
 _RUNNING_TEXT = (".txt", ".md")
 DELIMITED_SUFFIXES = (".csv", ".tsv")

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from m3q.configs.scheme import Number, Scheme
-from m3q.convert.dialects.reading import Rule, agreed
 from m3q.formats.block_fp8 import BlockFp8
+from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.served import ServedModule
 from m3q.models.survey import PLAIN_METHOD, Method
 

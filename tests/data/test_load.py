@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from m3q.data import sampling
 from m3q.errors import InputError
-from m3q.tuning.calibration import sampling
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from m3q.configs.auto_round import AUTO_ROUND, MIXED
-from m3q.convert.dialects import compressed_tensors, modelopt
-from m3q.convert.dialects.auto_round import AutoRoundReading
-from m3q.convert.dialects.fp8 import Fp8Reading
-from m3q.convert.dialects.reading import Reading, Rule, agreed
 from m3q.errors import InputError
+from m3q.models.dialects import compressed_tensors, modelopt
+from m3q.models.dialects.auto_round import AutoRoundReading
+from m3q.models.dialects.fp8 import Fp8Reading
+from m3q.models.dialects.reading import Reading, Rule, agreed
 from m3q.models.served import ServedModule
 from m3q.models.survey import PLAIN_METHOD, Method
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from m3q.tuning.calibration.encoding import check_ids
-from m3q.tuning.calibration.rows import Chat, Row, Text, Tokens
+from m3q.data.encoding import check_ids
+from m3q.data.rows import Chat, Row, Text, Tokens
 
 # Text is measured before it is tokenized. Few texts need more characters for a token than this.
 CHARS_PER_TOKEN = 10

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from m3q.data.decoding import Characters, row_too_long
+from m3q.data.rows import KNOWN_FIELDS, MAX_ROW_CHARS, field_name, holds_rows
 from m3q.errors import InputError
-from m3q.tuning.calibration.decoding import Characters, row_too_long
-from m3q.tuning.calibration.rows import KNOWN_FIELDS, MAX_ROW_CHARS, field_name, holds_rows
 
 _HEADER_WITHIN = 20
 # In a table of one column, commas and semicolons are part of the text.

@@ -7,9 +7,9 @@ from typing import Any
 
 from m3q import __version__
 from m3q.configs.scheme import MXFP8, NVFP4, PLAIN
-from m3q.convert.dialects.reading import Rule, agreed
 from m3q.formats import nvfp4
 from m3q.formats.mxfp8 import Mxfp8
+from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
 from m3q.models.survey import PLAIN_METHOD, Method, Survey

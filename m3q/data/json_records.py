@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from m3q.configs.stored import too_deep
+from m3q.data.decoding import Characters, row_too_long
+from m3q.data.rows import MAX_ROW_CHARS, field_name, holds_rows
 from m3q.errors import InputError
-from m3q.tuning.calibration.decoding import Characters, row_too_long
-from m3q.tuning.calibration.rows import MAX_ROW_CHARS, field_name, holds_rows
 
 _CHUNK = 1 << 18
 _DECODER = json.JSONDecoder()

@@ -4,10 +4,10 @@ import json
 import pyarrow.parquet
 import pytest
 
+from m3q.data import json_records
+from m3q.data.files import read_rows
+from m3q.data.rows import MAX_ROW_CHARS, Chat, Text, parse_row
 from m3q.errors import InputError
-from m3q.tuning.calibration import json_records
-from m3q.tuning.calibration.files import read_rows
-from m3q.tuning.calibration.rows import MAX_ROW_CHARS, Chat, Text, parse_row
 
 TEXTS = [Text('Café, "noir"'), Text("two\nlines")]
 RECORDS = [{"text": row.text} for row in TEXTS]

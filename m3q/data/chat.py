@@ -6,7 +6,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from m3q.tuning.calibration.rows import Chat
+from m3q.data.rows import Chat
 
 # Some templates print today's date. A run resumed tomorrow must get the same tokens.
 _TODAY = date(2025, 1, 15)

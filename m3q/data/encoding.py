@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from m3q.data.chat import ChatTemplate, plain_text
+from m3q.data.rows import Chat, Row, Tokens
 from m3q.errors import InputError
-from m3q.tuning.calibration.chat import ChatTemplate, plain_text
-from m3q.tuning.calibration.rows import Chat, Row, Tokens
 
 
 class Encoder:

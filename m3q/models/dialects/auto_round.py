@@ -7,8 +7,8 @@ from typing import Any
 from m3q.configs.auto_round import MIXED, DeclaredSchemes, auto_round_config
 from m3q.configs.patterns import pattern_finds
 from m3q.configs.scheme import PLAIN, Scheme
-from m3q.convert.dialects.reading import Rule
 from m3q.formats.gptq import Gptq
+from m3q.models.dialects.reading import Rule
 from m3q.models.served import ServedModule
 from m3q.models.survey import PLAIN_METHOD, Method, Survey
 

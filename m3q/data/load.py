@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from m3q.data import sources as data
+from m3q.data.encoding import Encoder
+from m3q.data.packing import Supply, pack
+from m3q.data.sampling import Request, Sample
 from m3q.errors import InputError
-from m3q.tuning.calibration import sources as data
-from m3q.tuning.calibration.encoding import Encoder
-from m3q.tuning.calibration.packing import Supply, pack
-from m3q.tuning.calibration.sampling import Request, Sample
 
 MIN_WINDOW = 32
 # Finished windows are someone's deliberate choice, so without --samples all are used, up to this many.
@@ -28,6 +28,12 @@ class CalibrationSet:
     digest: str  # sha256 over shape and ids
     sources: tuple[str, ...]  # file base names, dataset ids, or "built-in corpus"
     counts: dict[str, int]
+
+    def describe(self) -> dict[str, Any]:
+        """The manifest's `calibration`. With the windows, it is also what a work folder keeps."""
+        samples, seq_len = self.windows.shape
+        shape = {"samples": samples, "seq_len": seq_len}
+        return {"digest": self.digest, "sources": list(self.sources), **shape, "counts": self.counts}
 
 
 def load_calibration(

@@ -9,12 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from m3q.configs.paths import user_path
+from m3q.data.corpus import corpus_samples
+from m3q.data.files import SUFFIXES, data_files, read_rows, suffix_of
+from m3q.data.hub import Dataset, fetch, parse_dataset
+from m3q.data.rows import Row
+from m3q.data.sampling import CHARS_PER_TOKEN, Request, Sample, draw
 from m3q.errors import InputError
-from m3q.tuning.calibration.corpus import corpus_samples
-from m3q.tuning.calibration.files import SUFFIXES, data_files, read_rows, suffix_of
-from m3q.tuning.calibration.hub import Dataset, fetch, parse_dataset
-from m3q.tuning.calibration.rows import Row
-from m3q.tuning.calibration.sampling import CHARS_PER_TOKEN, Request, Sample, draw
 
 DEFAULT_MIX = (
     Dataset("HuggingFaceFW/fineweb-edu", "sample-10BT", "train", ("text",), weight=8),

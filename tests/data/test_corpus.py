@@ -3,7 +3,7 @@ from itertools import islice
 
 import pytest
 
-from m3q.tuning.calibration import corpus, generated, shipped
+from m3q.data import corpus, generated, shipped
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,12 @@ from typing import Any
 
 from m3q.configs.patterns import pattern_finds
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, Number, Scheme
-from m3q.convert.dialects.reading import Rule, agreed
 from m3q.formats import nvfp4
 from m3q.formats.block_fp8 import BlockFp8
 from m3q.formats.mxfp4 import Mxfp4
 from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
+from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.roles import Kind
 from m3q.models.served import ServedModule, served_modules
 from m3q.models.survey import PLAIN_METHOD, Method, Survey

@@ -1,7 +1,7 @@
 import pytest
 
-from m3q.tuning.calibration.chat import ChatTemplate
-from m3q.tuning.calibration.rows import parse_row
+from m3q.data.chat import ChatTemplate
+from m3q.data.rows import parse_row
 
 # Like MiniMax's: it knows tools, and keeps only the last turn's reasoning.
 TOOL_TEMPLATE = (

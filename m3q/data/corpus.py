@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from typing import Any
 
-from m3q.tuning.calibration import generated, shipped
-from m3q.tuning.calibration.rows import Row, parse_row
-from m3q.tuning.calibration.sampling import Request, Sample
+from m3q.data import generated, shipped
+from m3q.data.rows import Row, parse_row
+from m3q.data.sampling import Request, Sample
 
 NAME = "built-in corpus"
 _TURN = re.compile(r"^@(system|tools|user|think|call|tool|assistant)\n", re.MULTILINE)

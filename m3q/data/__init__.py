@@ -1,5 +1,5 @@
 """Calibration data: files, datasets or the built-in corpus, as windows of token ids."""
 
-from m3q.tuning.calibration.load import CalibrationSet, load_calibration
+from m3q.data.load import CalibrationSet, load_calibration
 
 __all__ = ["CalibrationSet", "load_calibration"]

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from m3q.configs.stored import require_fetched
+from m3q.data.rows import MAX_ROW_CHARS
 from m3q.errors import InputError
-from m3q.tuning.calibration.rows import MAX_ROW_CHARS
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 

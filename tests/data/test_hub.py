@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from m3q.data import hub, sources
+from m3q.data.hub import Dataset, parse_dataset
 from m3q.errors import InputError
 from m3q.eval.text import text_tokens
-from m3q.tuning.calibration import hub, sources
-from m3q.tuning.calibration.hub import Dataset, parse_dataset
 
 needs_datasets = pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
 
@@ -112,7 +112,7 @@ def test_hanging_hub_is_given_up_and_the_process_exits_without_torch(silent_hub)
     script = """
 import sys
 from pathlib import Path
-from m3q.tuning.calibration import hub
+from m3q.data import hub
 hub.PROBE_SECONDS = 0.3
 print(*hub.fetch([hub.Dataset("acme/a")], Path(), 1, 1).values(), "torch" in sys.modules)
 """
