@@ -1,6 +1,5 @@
 """Compare a checkpoint with the one that it was made from: decoded weights, and side files."""
 
-import filecmp
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import torch
 
 from m3q.checkpoint.reader import are_equal
-from m3q.checkpoint.side_files import SideFiles
-from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
+from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.scheme import PLAIN, UNQUANTIZED, Number
 from m3q.convert.checks.findings import Findings
+from m3q.convert.checks.side_files import compare_side_files
 from m3q.errors import InputError, with_count
 from m3q.models.architecture import section
 from m3q.models.model import Model
@@ -23,7 +22,6 @@ from m3q.models.roles import DOWN, GATE, QUANTIZABLE_KINDS, UP, Kind, Role
 _LARGEST_ERROR = {2: 0.8, 3: 0.4, 4: 0.15, 8: 0.02}
 _SAME_FORMAT_ERROR = 1e-5  # a global scale's reciprocal is not exact
 _CHANGED_ON_PURPOSE = ("max_position_embeddings", "_token_id")
-_REWRITTEN_BY_TOOLS = ("README.md", ".gitattributes")
 
 
 def compare_with_source(
@@ -43,7 +41,7 @@ def compare_with_source(
             with findings.catching():
                 _compare_weight(model, source, role, was_rounded)
     _compare_passengers(model, source, findings)
-    _compare_side_files(model, source, manifest, findings)
+    compare_side_files(model, source, manifest, findings)
 
 
 def _compare_configs(model: Model, source: Model, findings: Findings) -> None:
@@ -110,15 +108,3 @@ def _compare_passengers(model: Model, source: Model, findings: Findings) -> None
     ]
     if changed:
         findings.problems.append(f"{with_count(changed)} differs from the source's, and should be equal.")
-
-
-def _compare_side_files(model: Model, source: Model, manifest: Manifest | None, findings: Findings) -> None:
-    originals = SideFiles.of(source.checkpoint, reserved=(MANIFEST_FILE, PLAN_FILE, MEASUREMENT_FILE))
-    for name in originals.kept:
-        copy = model.checkpoint.folder / name
-        if manifest and name in manifest.left_out:
-            continue
-        if not copy.is_file() or not filecmp.cmp(copy, originals.folder / name, shallow=False):
-            fault = "differs from the source's" if copy.is_file() else "is missing"
-            report = findings.warnings if name in _REWRITTEN_BY_TOOLS else findings.problems
-            report.append(f"{name} {fault}. Copy it from {originals.folder}.")
