@@ -58,7 +58,8 @@ class Naming:
             (checkpoint.folder / f"{str(m).split('.')[0]}.py").exists() for m in modules.values()
         ):
             del config["auto_map"]  # a re-save keeps the entry, and loses the code that it points to
-        return with_quantization(config, quantization)
+        is_text_only = self.family.vision and serving.model_class == self.family.vision.text_only_class
+        return with_quantization(config, quantization, has_transformers_class=not is_text_only)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from m3q.checkpoint.shards import Entry, Shard, shards_by_layer
-from m3q.configs.auto_round import AUTO_ROUND, auto_round_config, with_quantization
+from m3q.configs.auto_round import AUTO_ROUND, MIXED, auto_round_config, transformers_reads, with_quantization
 from m3q.configs.plan import Plan
 from m3q.configs.scheme import PLAIN, Scheme
 from m3q.formats import gptq
@@ -81,4 +81,7 @@ class Output:
         }
         schemes |= {name_of(role): scheme for role, (_, scheme) in self.packed.items()}
         layers_prefix = name_of(Role(Kind.NORM, "input", 0)).partition(".0.")[0]
-        return with_quantization(self.model.checkpoint.config, auto_round_config(AUTO_ROUND, schemes, layers_prefix))
+        config = self.model.checkpoint.config
+        # The standard name is kept only where a stock loader gains by it.
+        method = AUTO_ROUND if transformers_reads(config.get("model_type"), {"quant_method": AUTO_ROUND}) else MIXED
+        return with_quantization(config, auto_round_config(method, schemes, layers_prefix))

@@ -70,6 +70,8 @@ def test_every_source_tensor_is_packed_under_its_name_or_keeps_its_bytes(trained
     assert not written
     config = run.json("config.json")
     del config["quantization_config"]
+    for part in (config, config.get("text_config", {})):
+        part.pop("transformers_weights", None)
     assert config == json.loads(before["config.json"])
     assert runs.contents(trained(family)) == before
 

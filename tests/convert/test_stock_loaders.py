@@ -1,0 +1,108 @@
+"""transformers either loads an output right, or refuses it. `tests/vllm` holds vLLM to the same."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+from tests import runs, tiny
+
+RTN = "--effort", "rtn"
+WAY_OUT = "m3q convert --target bf16"
+NVFP4_WITHOUT_MODELOPT = "nvfp4", *RTN, "--dialect", "compressed-tensors"
+
+
+def loaded(folder):
+    has_tower = "vision_config" in AutoConfig.from_pretrained(folder)
+    auto_class = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+
+
+def assert_loads_right(folder, source, scratch):
+    """It must be far closer to the decoded weights than those are to the source."""
+    model, report = loaded(folder)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    with torch.no_grad():
+        found = model(input_ids=tiny.windows(2, 48, seed=6)).logits
+    expected = runs.logits(runs.convert(folder, scratch / "decoded", "bf16").folder, 2)
+    assert (found - expected).abs().median() < 0.5 * (runs.logits(source, 2) - expected).abs().median()
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        ("m2", "mixed"),
+        ("m3", "mixed"),
+        ("m2", "mixed", "vllm-native"),
+        ("granite", "mixed", "vllm-native"),
+        ("m2", "by layer", "vllm-native"),  # every layer would be decoded at the first one's width
+        ("m3", "by layer", "vllm-native"),
+        ("granite", "by layer", "vllm-native"),  # its experts would not be found
+        ("m2", None, "nvfp4", *RTN),
+        ("m2", None, *NVFP4_WITHOUT_MODELOPT),  # the global scales would be dropped
+        ("m2", None, "mxfp4", *RTN, "--dense-format", "mxfp8"),
+        ("granite", None, "mxfp4", *RTN),
+        ("m3", None, "vllm-native", "--text-only"),
+    ],
+    ids=lambda output: " ".join(map(str, output)),
+)
+def test_transformers_refuses_what_it_would_misread_and_still_opens_the_config_and_tokenizer(made, output):
+    folder = made(*output)
+    assert AutoTokenizer.from_pretrained(folder)("a")["input_ids"]
+    with pytest.raises(ValueError, match=WAY_OUT):
+        loaded(folder)
+
+
+def test_m3s_text_class_refuses_too(made):
+    from transformers import MiniMaxM3VLForCausalLM
+
+    with pytest.raises(ValueError, match=WAY_OUT):
+        MiniMaxM3VLForCausalLM.from_pretrained(made("m3", "mixed"))
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+def test_the_way_out_loads(made, family):
+    assert not loaded(made(family, "mixed", "bf16"))[1]["missing_keys"]
+
+
+@pytest.mark.parametrize(("bits", "dense_bits"), [(4, 8), (2, 4)])
+def test_transformers_loads_m2_with_one_width_for_all_experts(trained, tmp_path, bits, dense_bits):
+    flags = *RTN, "--mix", "layer", "--bits", bits, "--dense-bits", dense_bits
+    packed = runs.quantize(trained("m2"), tmp_path / "packed", *flags, calibrated=False).folder
+    assert_loads_right(runs.convert(packed, tmp_path / "native").folder, trained("m2"), tmp_path)
+
+
+def test_transformers_loads_m2_in_mxfp4(made, tmp_path):
+    assert_loads_right(made("m2", None, "mxfp4", *RTN), made("m2", None), tmp_path)
+
+
+def _block_fp8(weight):
+    scale = weight.abs().max() / 448
+    scales = scale.expand([-(-size // 128) for size in weight.shape]).contiguous()
+    return (weight / scale).clamp(-448, 448), scales
+
+
+def _mxfp8(weight):
+    groups = weight.unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(-1) / 448).log2().ceil()
+    return (groups / exponents.exp2()[..., None]).flatten(1), (exponents + 127).to(torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("family", "encode", "section"),
+    [
+        ("m2", _block_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+        ("m3", _mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
+    ],
+)
+def test_transformers_loads_the_official_fp8_formats(trained, editable, tmp_path, family, encode, section):
+    def to_fp8(tensors):
+        for name in [
+            name for name in tensors if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))
+        ]:
+            if "vision" not in name:
+                codes, tensors[f"{name}_scale_inv"] = encode(tensors[name].float())
+                tensors[name] = codes.to(torch.float8_e4m3fn)
+
+    ignored = ["lm_head", "vision_tower", "multi_modal_projector", "patch_merge_mlp"] if family == "m3" else []
+    source = editable(family, to_fp8, quantization_config=section | {"ignored_layers": ignored})
+    assert_loads_right(runs.convert(source, tmp_path / "native").folder, trained(family), tmp_path)
