@@ -59,10 +59,10 @@ def evaluate(
     ] = None,
     backend: Annotated[Backend, _option(_BACKENDS, "kl always runs in torch.")] = Backend.AUTO,
     device: options.Device = "auto",
-    url: Annotated[
-        str | None, _option(_BACKENDS, "The candidate's server. Key: M3Q_API_KEY or OPENAI_API_KEY.")
+    url: Annotated[str | None, _option(_BACKENDS, "The candidate's server. Its key is M3Q_API_KEY.")] = None,
+    reference_url: Annotated[
+        str | None, _option(_BACKENDS, "The reference's server. Its key is M3Q_REFERENCE_API_KEY.")
     ] = None,
-    reference_url: Annotated[str | None, _option(_BACKENDS, "The reference's server.")] = None,
     api_model: Annotated[str | None, _option(_BACKENDS, "The candidate's name on its server.")] = None,
     reference_api_model: Annotated[str | None, _option(_BACKENDS, "The reference's name on its server.")] = None,
     timeout: Annotated[float, _option(_BACKENDS, "Seconds to wait for one reply.")] = Evaluation.timeout,
@@ -83,14 +83,16 @@ def evaluate(
 
 
 def _summary(report: dict[str, Any]) -> Outcome:
-    from m3q.eval.report.files import PAGE_FILE
+    from m3q.eval.report.content import PAGE_FILE
     from m3q.eval.report.rows import HEADINGS, rows_of
 
     def about(model: dict[str, Any]) -> str:
-        return f"{model['name']} ({size_text(model['total_bytes'])}, experts at {model['expert_bits']:.2f} bits)"
+        name = f"{model['name']} with the adapter {model['adapter']}" if model["adapter"] else model["name"]
+        return f"{name} ({size_text(model['total_bytes'])}, experts at {model['expert_bits']:.2f} bits)"
 
-    lines = [f"Reference: {about(report['reference'])}"] if report["reference"] else []
+    lines = []
     for entry in report["checkpoints"]:
+        lines += [f"Reference: {about(entry['reference'])}"] if entry["reference"] else []
         lines += [f"Candidate: {about(entry)}", "", *table_lines([HEADINGS, *rows_of(entry["results"])], left=2), ""]
     lines += [f"Note: {note}" for note in report["notes"]] + [f"Failed: {fault}" for fault in report["failures"]]
     lines.append(f"Report: {Path(report['output'], PAGE_FILE)}")

@@ -1,22 +1,77 @@
-"""Text to questions, and replies to answers. One tokenizer and template serve every model of a run."""
+"""Turn text into token-level questions for a model, and its replies into answers."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
 from m3q.data.chat import on_day
 from m3q.errors import InputError
-from m3q.eval.questions import Prompt, Reply
-from m3q.eval.reasoning import Reading, Tags, read_reply
 
 ANSWER_TOKENS = 256  # lm-eval's default
 REASONING_TOKENS = 16_384
 _COMMON_TAGS = "<think>", "</think>"
+_GAP = re.compile(r"\A(?:\s*\n)?(?: (?! ))?")  # after the reasoning; the indentation of code is no part of it
 _LIMIT_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+
+Tags = tuple[str, str]
+Messages = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    max_tokens: int
+    stops: tuple[str, ...] = ()
+    opens_reasoning: bool = False  # it ends in the opening tag
+    messages: Messages = ()  # the roles and texts that the template was applied to
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.max_tokens
+
+    @property
+    def is_plain_chat(self) -> bool:
+        return _asks_for_a_turn(self.messages)
+
+
+@dataclass(frozen=True)
+class Continuation:
+    tokens: tuple[int, ...]
+    scored: int  # how many of the last tokens
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + 1
+
+
+class Reply(NamedTuple):
+    text: str  # as it came, with any reasoning, and perhaps past a stop string
+    hit_limit: bool  # or was cut off in another way
+
+
+class Likelihood(NamedTuple):
+    logprob: float
+    is_greedy: bool
+
+
+Question = Prompt | Continuation
+Answer = Reply | Likelihood
+Answers = Mapping[Question, Answer]
+
+
+class Reading(NamedTuple):
+    answer: str
+    is_finished: bool
 
 
 class Conversation:
+    """A reference's tokenizer and chat template, which serve every model that is compared with it."""
+
     def __init__(
         self, tokenizer: Any, tags: Tags | None, longest_context: int, max_tokens: int | None, day: date
     ) -> None:
@@ -27,7 +82,7 @@ class Conversation:
         self._reasons = bool(tags and (tags[1] in (self.template or "") or tags[1] in tokenizer.get_added_vocab()))
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
-        self._rendered: dict[str, tuple[tuple[str, str], ...]] = {}
+        self._rendered: dict[str, Messages] = {}
 
     def render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
         try:
@@ -56,7 +111,9 @@ class Conversation:
         tokens, stops = tuple(self.encode(text)), settings.get("until") or ()
         is_open = text.rstrip().endswith(tuple(opening for opening, _ in self.tags))
         answer_tokens = next((int(settings[key]) for key in _LIMIT_KEYS if settings.get(key)), ANSWER_TOKENS)
-        reasons = is_open or (self._reasons and text in self._rendered)
+        messages = self._rendered.get(text, ())
+        is_closed = text.rstrip().endswith(tuple(closing for _, closing in self.tags))
+        reasons = is_open or (self._reasons and _asks_for_a_turn(messages) and not is_closed)
         budget, room = (
             self._max_tokens or answer_tokens + REASONING_TOKENS * reasons,
             self.longest_context - len(tokens),
@@ -73,12 +130,46 @@ class Conversation:
             min(budget, room),
             stops=tuple(filter(None, [stops] if isinstance(stops, str) else stops)),
             opens_reasoning=is_open,
-            messages=self._rendered.get(text, ()),
+            messages=messages,
             temperature=temperature,
             top_p=float(settings.get("top_p", 1.0)) if temperature else 1.0,
             seed=seed if temperature else 0,
         )
 
     def read(self, prompt: Prompt, reply: Reply) -> Reading:
-        answer, is_finished = read_reply(prompt, reply, self.tags)
-        return Reading(self._special.sub("", answer), is_finished)
+        """Find the answer. Stop strings count only after the reasoning, and reasoning that never ends holds none."""
+        text = self._without_reasoning(prompt, reply)
+        if text is None:
+            return Reading("", is_finished=False)
+        stop = min((text.index(stop) for stop in prompt.stops if stop in text), default=None)
+        return Reading(self._special.sub("", text[:stop]), stop is not None or not reply.hit_limit)
+
+    def _without_reasoning(self, prompt: Prompt, reply: Reply) -> str | None:
+        text, lead, (opening, closing) = reply.text, "", self.tags[0]
+        closings = [closing for _, closing in self.tags]
+        if not text.lstrip().startswith(tuple(opening for opening, _ in self.tags)):
+            before = re.split(f"{re.escape(opening)}|{re.escape(closing)}", text, maxsplit=1)[0]
+            # Only the family's own tags count further in, and in a plain prompt's reply only before any stop string.
+            may_reason = prompt.is_plain_chat or not (prompt.messages or any(stop in before for stop in prompt.stops))
+            if prompt.opens_reasoning:
+                text = opening + text
+            elif self.has_tags and may_reason and before != text:
+                # M3 decides for itself whether to think, and when. A server's own template may have opened the block.
+                lead, text = (
+                    (before, text[len(before) :]) if text.startswith(opening, len(before)) else ("", opening + text)
+                )
+        while True:  # blocks may follow each other, and M3 begins with a bare closing tag when it does not think
+            start = text.lstrip()
+            if closer := next((closing for opening, closing in self.tags if start.startswith(opening)), None):
+                # A hosted M3 mixes its tags with <think>. In reasoning that was cut off, another tag is only quoted.
+                closers = [closer] if reply.hit_limit else [closer, *closings]
+                if not (closer := next((tag for tag in closers if tag in start), None)):
+                    return None
+            elif not (closer := next((tag for tag in closings if start.startswith(tag)), None)):
+                return (lead if lead.strip() else "") + text
+            text = _GAP.sub("", start.partition(closer)[2])
+
+
+def _asks_for_a_turn(messages: Messages) -> bool:
+    """False for a plain prompt, and for a reply that the task begins for the model."""
+    return bool(messages) and messages[-1][0] != "assistant"

@@ -1,6 +1,7 @@
 """`m3q eval`, from the top."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,14 @@ from m3q.checkpoint.work import WorkFolder, output_folder, require_outside
 from m3q.configs.evaluation import KL, NEEDLE, Backend, Evaluation
 from m3q.configs.progress import Progress
 from m3q.errors import InputError
-from m3q.eval.backends.choice import Answerer
+from m3q.eval.backends.choice import REFERENCE, Answerer
 from m3q.eval.cache import first_day
-from m3q.eval.comparison import require_metric
-from m3q.eval.conversation import Conversation
-from m3q.eval.kl.task import KlTask
+from m3q.eval.comparison import require_metric, void_reason
+from m3q.eval.conversation import Conversation, Question
+from m3q.eval.kl import KlTask
+from m3q.eval.models import EvalModel, comparison_notes, find_references
 from m3q.eval.report.card import add_scores, require_own_card
-from m3q.eval.report.content import Scored, report_of
-from m3q.eval.report.files import require_no_strangers, write_report
-from m3q.eval.subjects import Subject, comparison_notes, find_reference
+from m3q.eval.report.content import Scored, report_of, require_no_strangers, write_report
 from m3q.eval.tasks.graded import Suite
 from m3q.eval.tasks.needle import NeedleSuite
 from m3q.tuning.device import named_device
@@ -29,73 +29,106 @@ from m3q.tuning.device import named_device
 def evaluate(
     names: Sequence[str], evaluation: Evaluation, folder: Path | None, *, progress: Progress
 ) -> tuple[Path, dict[str, Any]]:
-    """The report's folder, and its content."""
-    device, label = named_device(evaluation.device), "-".join(Path(task).stem for task in evaluation.tasks)
+    """Score the checkpoints against their references. Returns the report's folder and its content."""
+    device, stems = named_device(evaluation.device), [Path(task).stem for task in evaluation.tasks]
     if set(evaluation.tasks) <= {KL, NEEDLE} and (evaluation.data or evaluation.num_fewshot is not None):
         progress.say("--data and --num-fewshot are for lm-eval's tasks, and have no effect here. See --text.")
-    candidates = [Subject.of(Source.locate(name)) for name in names]
-    reference = find_reference(candidates, evaluation.reference, progress)
-    _require_consistent(evaluation, candidates, reference)
-    folder = output_folder(names[0], folder, f"eval-{label:.60}")
-    for subject in filter(None, (*candidates, reference)):
-        require_outside(folder, subject.source.folder)
-    speaker = reference or candidates[0]
-    notes = [note for candidate in candidates for note in comparison_notes(candidate, speaker)]
+    models = [EvalModel.of(Source.locate(name)) for name in names]
+    originals = find_references(models, evaluation.reference, progress)
+    references = {original: Scored(original) for original in originals if original}
+    candidates = [
+        Scored(model, references[each] if each else None) for model, each in zip(models, originals, strict=True)
+    ]
+    _require_consistent(evaluation, candidates, progress)
+    folder = output_folder(names[0], folder, f"eval-{'-'.join(stems):.60}")
+    for model in (*models, *references):
+        require_outside(folder, model.source.folder)
+    pairs = [(model, original or models[0]) for model, original in zip(models, originals, strict=True)]
+    notes = [note for pair in pairs for note in comparison_notes(*pair, is_reference=bool(references))]
 
     with WorkFolder.locked(folder):
-        require_no_strangers(folder)
-        kl = KlTask.prepare(evaluation, candidates, reference, device) if KL in evaluation.tasks else None
-        scored = [Scored(subject) for subject in (*candidates, reference) if subject]
-        if evaluation.tasks != (KL,):
-            _answer_and_grade(scored, reference is not None, speaker, evaluation, device, progress)
-        if kl:
-            notes += kl.notes
-            for each, result in zip(scored, kl.run(candidates, progress), strict=False):
+        require_no_strangers(folder, stems)
+        groups = [[each for each in candidates if each.reference is one] for one in references.values()] or [candidates]
+        kl_tasks = [_kl_task(group, evaluation, device) for group in groups if KL in evaluation.tasks]
+        exams = [_Exam.prepare(group, evaluation, device) for group in groups if evaluation.tasks != (KL,)]
+        for group, task in zip(groups, kl_tasks, strict=False):
+            notes += task.notes
+            for each, result in zip(group, task.run([each.model for each in group], progress), strict=True):
                 each.kl = result
-        report = report_of(scored[: len(candidates)], scored[-1] if reference else None, evaluation, notes)
-        write_report(folder, report, scored)
-    for candidate, entry in zip(candidates, report["checkpoints"], strict=True) if evaluation.update_card else ():
-        add_scores(candidate.source.folder, entry["results"], report["reference"])
+        for exam in exams:
+            exam.run(progress)
+        write_report(folder, report := report_of(candidates, evaluation, notes), candidates)
+    if evaluation.update_card:
+        for model, entry in zip(models, report["checkpoints"], strict=True):
+            add_scores(model.source.folder, entry)
     return folder, report
 
 
-def _require_consistent(evaluation: Evaluation, candidates: Sequence[Subject], reference: Subject | None) -> None:
-    if not reference and (evaluation.max_drop is not None or evaluation.reference_url):
+def _require_consistent(evaluation: Evaluation, candidates: Sequence[Scored], progress: Progress) -> None:
+    references = {each.reference.model for each in candidates if each.reference}
+    if not references and (evaluation.max_drop is not None or evaluation.reference_url):
         raise InputError("--max-drop and --reference-url need a reference. Name the original with --reference.")
     if evaluation.url and candidates[1:]:
         raise InputError("--url serves one checkpoint, and several are named. Evaluate them one at a time.")
-    for candidate in candidates if evaluation.update_card else ():
-        require_own_card(candidate.source)
+    if evaluation.reference_url and len(references) > 1:
+        raise InputError("--reference-url serves one original, and these have several. Evaluate them one at a time.")
+    if references == {each.model for each in candidates}:
+        name, has_server = candidates[0].model.name, evaluation.url or evaluation.reference_url
+        if evaluation.kl_bound is not None or (evaluation.max_drop is not None and not has_server):
+            raise InputError(
+                f"{name} names no original, and a gate cannot fail a model against itself. Name one with --reference."
+            )
+        progress.say(f"{name} is not quantized, so it is its own reference.")
+    for each in candidates if evaluation.update_card else ():
+        require_own_card(each.model.source)
 
 
-def _answer_and_grade(
-    scored: Sequence[Scored],
-    has_reference: bool,
-    speaker: Subject,
-    evaluation: Evaluation,
-    device: torch.device,
-    progress: Progress,
-) -> None:
-    """The reference comes last in `scored`. `speaker` lends its tokenizer and template to all."""
-    longest = min(each.subject.survey.architecture.longest_context for each in scored)
-    tags, day = speaker.survey.family.thinking_tags, first_day(speaker.fingerprint)
-    conversation = Conversation(speaker.tokenizer, tags, longest, evaluation.max_tokens, day)
-    roles = ["reference_" if has_reference and each is scored[-1] else "" for each in scored]
-    answerers = [
-        Answerer.choose(each.subject, evaluation, conversation, device, role)
-        for each, role in zip(scored, roles, strict=True)
-    ]
-    is_slow = device.type == "cpu" and any(answerer.backend is not Backend.API for answerer in answerers)
-    suites = _suites(evaluation, conversation, is_slow)
-    if evaluation.metric:
-        require_metric(evaluation.metric, dict.fromkeys(name for suite in suites for name in suite.metric_names))
-    questions = list(dict.fromkeys(question for suite in suites for question in suite.questions))
-    for answerer in answerers:
-        answerer.require_able(questions)
-    for each, answerer in zip(scored, answerers, strict=True):
-        answers = answerer.answer(questions, progress)
-        each.backend = {**answerer.settings, "why": answerer.why}
-        each.graded = {name: graded for suite in suites for name, graded in suite.grade(answers).items()}
+def _kl_task(group: Sequence[Scored], evaluation: Evaluation, device: torch.device) -> KlTask:
+    if not (reference := group[0].reference):
+        raise InputError(f"{KL} compares two models. Name the original with --reference.")
+    return KlTask.prepare(evaluation, [each.model for each in group], reference.model, device)
+
+
+@dataclass(frozen=True)
+class _Exam:
+    """The tasks that ask questions, for one reference and its candidates. All get the reference's tokens."""
+
+    suites: list[Suite]
+    questions: list[Question]
+    answerers: list[tuple[Scored, Answerer]]
+
+    @classmethod
+    def prepare(cls, group: Sequence[Scored], evaluation: Evaluation, device: torch.device) -> "_Exam":
+        # A candidate's server is asked last, so that no later failure leaves all its answers to a resumed run.
+        reference = group[0].reference
+        scored = [reference, *group] if reference else list(group)
+        first, longest = scored[0].model, min(each.model.survey.architecture.longest_context for each in scored)
+        tags = first.survey.family.thinking_tags
+        conversation = Conversation(first.tokenizer, tags, longest, evaluation.max_tokens, first_day(first))
+        answerers = [
+            Answerer.choose(each.model, evaluation, conversation, device, REFERENCE if each is reference else "")
+            for each in scored
+        ]
+        if reference:
+            answerers[0].require_distinct(answerers[1])
+        is_slow = device.type == "cpu" and any(answerer.backend is not Backend.API for answerer in answerers)
+        suites = _suites(evaluation, conversation, is_slow)
+        if evaluation.metric:
+            require_metric(evaluation.metric, dict.fromkeys(name for suite in suites for name in suite.metric_names))
+        questions = list(dict.fromkeys(question for suite in suites for question in suite.questions))
+        for answerer in answerers:
+            answerer.require_able(questions)
+        return cls(suites, questions, list(zip(scored, answerers, strict=True)))
+
+    def run(self, progress: Progress) -> None:
+        for scored, answerer in self.answerers:
+            answers = answerer.answer(self.questions, progress)
+            scored.backend = {**answerer.settings, "why": answerer.why}
+            for suite in self.suites:
+                scored.graded |= (graded := suite.grade(answers))
+                if any(void_reason(each) for each in graded.values() if not each.is_member):
+                    answerer.distrust(suite.questions)
+            answerer.finish()
 
 
 def _suites(evaluation: Evaluation, conversation: Conversation, is_slow: bool) -> list[Suite]:

@@ -28,9 +28,11 @@ def choose_device(name: str, earlier_type: str | None, progress: Progress) -> to
 
 
 def named_device(name: str) -> torch.device:
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
+    """Check the device, and make it the current one."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # Every expert has another number of tokens, and fixed segments lose a quarter of the memory to that.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        # The setting stays out of the environment: a vLLM that inherits it fails in its all-reduce.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     device = require_visible(name)
     if device.type == "cpu":
         return device

@@ -1,6 +1,6 @@
 import pytest
 
-from m3q.eval.report import plots
+from m3q.eval.report import page
 
 _DRAWN = {}
 
@@ -8,7 +8,7 @@ _DRAWN = {}
 @pytest.fixture(autouse=True)
 def _each_width_map_drawn_once(monkeypatch):
     """Drawing it is a quarter of a tiny evaluation."""
-    draw = plots.width_map
+    draw = page.width_map
 
     def remembered(survey):
         key = str([survey.widths(layer) for layer in survey.architecture.moe_layers])
@@ -16,4 +16,4 @@ def _each_width_map_drawn_once(monkeypatch):
             _DRAWN[key] = draw(survey)
         return _DRAWN[key]
 
-    monkeypatch.setattr(plots, "width_map", remembered)
+    monkeypatch.setattr(page, "width_map", remembered)

@@ -3,13 +3,15 @@
 import json
 import re
 import threading
+from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
 from markdown_it import MarkdownIt
 
+from m3q.eval.backends.api import key_for
 from m3q.eval.comparison import compare
-from m3q.eval.report.card import add_scores
+from m3q.eval.report.card import _OWN_SECTION, add_scores
 from m3q.eval.tasks.graded import Graded, Metric
 from tests import runs, tiny
 from tests.eval import tasks
@@ -19,8 +21,9 @@ KEY = "sk-not-for-reports"
 
 @pytest.fixture
 def gsm8k(made, tmp_path, monkeypatch):
-    monkeypatch.setattr("m3q.eval.backends.endpoint.PAUSES", (0.01, 0.01))
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr("m3q.eval.backends.api.PAUSES", (0.01, 0.01))
+    monkeypatch.setenv("M3Q_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-openai-alone")
 
     def run(url, *flags, count=6, status=0, checkpoint=None):
         given = "--data", tasks.gsm8k_folder(tmp_path / "data", count), "--num-fewshot", 0, "--url", url
@@ -66,6 +69,107 @@ def test_gate_sees_a_loss_that_the_first_score_is_blind_to(gsm8k):
         assert gsm8k(url, "--max-drop", 0.1, "--metric", "strict-match")["ok"]
 
 
+def test_candidates_server_is_asked_again_after_a_finished_run(gsm8k):
+    wrong = []
+    with tasks.server(right_unless(wrong)) as (url, seen):
+        assert gsm8k(url, "--max-drop", 0.1)["ok"]
+        wrong += range(6)
+        assert not gsm8k(url, "--max-drop", 0.1, status=1)["ok"]
+        assert [request["model"] for request in seen[12:]] == ["the-model"] * 6
+        gsm8k(f"{url}?deployment=other")
+        assert len(seen) == 30
+
+
+@pytest.mark.parametrize("reason", ["abort", "error"])
+def test_broken_off_replies_are_retried_and_never_kept(gsm8k, reason):
+    attempts, failing = Counter(), [9]
+
+    def respond(body):
+        attempts[key := (body["model"], number_of(body))] += 1
+        is_broken = body["model"] == "original" and number_of(body) % 2 and attempts[key] <= failing[0]
+        return tasks.completion("It", reason) if is_broken else right_unless([1, 3, 5])(body)
+
+    with tasks.server(respond) as (url, _):
+        assert reason in gsm8k(url, "--max-drop", 0.1, status=2)["error"]
+        attempts.clear()
+        failing[0] = 1
+        assert gsm8k(url, "--max-drop", 0.1, status=1)["results"]["gsm8k"]["reference"] == 1
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        ({"reasoning_content": "#### 9", "content": ""}, "stop"),
+        ({"content": ""}, "stop"),
+        ({"content": "#### 9"}, "content_filter"),
+        ({"content": "No idea."}, "stop"),
+    ],
+)
+def test_void_comparison_fails_the_gate_until_the_reference_is_mended(gsm8k, message, reason):
+    is_mended = False
+
+    def respond(body):
+        choice = {"message": {"content": f"#### {2 * number_of(body) + 9}"}, "finish_reason": "stop"}
+        is_sound = is_mended or body["model"] != "original"
+        return 200, {"choices": [choice if is_sound else {"message": message, "finish_reason": reason}]}
+
+    with tasks.server(respond) as (url, _):
+        report = gsm8k(f"{url}/chat/completions", "--max-drop", 0.1, status=1)
+        assert "cannot be judged" in report["failures"][0] and report["results"]["gsm8k"]["verdict"] == "unclear"
+        is_mended = True
+        assert gsm8k(f"{url}/chat/completions", "--max-drop", 0.1)["ok"]
+
+
+def test_one_served_model_is_not_compared_with_itself(gsm8k):
+    with tasks.server(right_unless([])) as (url, seen):
+        respelt = url.replace("127.0.0.1", "localhost") + "/"
+        error = gsm8k(url, "--reference-url", respelt, "--reference-api-model", "the-model", status=2)["error"]
+    assert "compared with itself" in error and not seen
+
+
+@pytest.mark.parametrize(
+    ("url", "is_sent"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com:443/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://api.openai.com@other.example/v1", False),
+        ("https://other.example\\@api.openai.com/v1", False),
+        ("https://other.example?.api.openai.com/v1", False),
+    ],
+)
+def test_openais_key_is_chosen_only_for_openai(monkeypatch, url, is_sent):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.delenv("M3Q_API_KEY", raising=False)
+    assert key_for(url, "M3Q_API_KEY") == (KEY if is_sent else None)
+
+
+def test_page_and_card_hold_no_address_or_local_path(gsm8k, made, tmp_path):
+    folder = runs.edited(made("m2", "mixed"), tmp_path / "shared")
+    (folder / "chat_template.jinja").write_text(tasks.THINKING)  # for a note that names both models
+    with tasks.server(right_unless([2])) as (url, _):
+        flags = "--api-model", "/home/me/model", "--reference", made("m2", None), "--update-card"
+        assert gsm8k(url.replace("/v1", "/in-the-path/v1"), *flags, checkpoint=folder)["notes"]
+    for text in ((folder / "README.md").read_text(), (tmp_path / "out/m3q-report.html").read_text()):
+        assert not any(secret in text for secret in (str(tmp_path.parent), "/home/me", "in-the-path", KEY))
+
+
+def test_report_replaces_only_what_m3q_wrote(gsm8k, made, tmp_path):
+    out, logs = tmp_path / "out", tmp_path / "out/m3q-samples/candidate"
+    with tasks.server(right_unless([])) as (url, seen):
+        gsm8k(url, count=1)
+        own = {logs / "samples_kept.jsonl": (logs / "samples_gsm8k.jsonl").read_text(), logs.parent / "notes.txt": "!"}
+        for path, text in own.items():
+            path.write_text(text)
+        runs.evaluate(made("m2", "mixed"), out, "kl", "--limit", 1, "--seq-len", 16)
+        assert {path: path.read_text() for path in logs.parent.rglob("*.*")} == own
+        for path in (logs / "samples_gsm8k.jsonl", out / "m3q-report.html"):
+            path.write_text("Mine.")
+            assert f"did not write {path}" in gsm8k(url, status=2)["error"] and path.read_text() == "Mine."
+    assert len(seen) == 2
+
+
 def test_small_sample_is_called_too_small(gsm8k):
     with tasks.server(right_unless([0])) as (url, _):
         assert "6 is too small to tell" in gsm8k(url)["notes"][0]
@@ -87,14 +191,18 @@ def test_interrupted_run_keeps_its_finished_samples(gsm8k, monkeypatch, tmp_path
     monkeypatch.setattr("m3q.eval.backends.api._AT_ONCE", 1)
     monkeypatch.setenv("M3Q_CACHE", str(tmp_path / "cache"))
     broken = [4]
-    with tasks.server(lambda body: (503, {}) if number_of(body) in broken else right_unless([])(body)) as (url, seen):
+
+    def respond(body):
+        return (503, {}) if body["model"] != "original" and number_of(body) in broken else right_unless([])(body)
+
+    with tasks.server(respond) as (url, seen):
         assert "HTTP 503" in gsm8k(url, status=2)["error"]
-        assert list(map(number_of, seen)) == [0, 1, 2, 3, 4, 4, 4]
-        (answers,) = tmp_path.glob("cache/**/answers.jsonl")
+        assert list(map(number_of, seen[6:])) == [0, 1, 2, 3, 4, 4, 4]
+        answers = min(tmp_path.glob("cache/**/answers.jsonl"), key=lambda path: path.stat().st_size)
         answers.write_bytes(answers.read_bytes()[:-5])  # as if it had been killed while writing
         broken.clear()
         assert gsm8k(url)["results"]["gsm8k"]["candidate"] == 1
-    assert list(map(number_of, seen[7:10])) == [3, 4, 5] and len(seen) == 16
+    assert list(map(number_of, seen[13:])) == [3, 4, 5]
 
 
 def test_passing_faults_and_time_outs_are_retried(gsm8k):
@@ -115,9 +223,16 @@ def test_key_is_sent_and_never_written(gsm8k, tmp_path, monkeypatch):
     monkeypatch.setenv("M3Q_CACHE", str(tmp_path / "cache"))
     with tasks.server(right_unless([])) as (url, seen):
         report = gsm8k(f"{url}?token={KEY}")
-    with tasks.server(lambda body: (401, f"bad key {KEY}")) as (url, refused):
+    with tasks.server(lambda body: (401, f"bad key {KEY}") if body["authorization"] else right_unless([])(body)) as (
+        url,
+        refused,
+    ):
         error = gsm8k(url, count=1, status=2)["error"]
-    assert seen[0]["authorization"] == f"Bearer {KEY}" and len(refused) == 1 and "OPENAI_API_KEY" in error
+    assert {(each["model"], each["authorization"]) for each in seen} == {
+        ("the-model", f"Bearer {KEY}"),
+        ("original", None),
+    }
+    assert len(refused) == 2 and "M3Q_API_KEY" in error
     assert not any(
         KEY.encode() in text for text in [*runs.contents(tmp_path).values(), json.dumps([report, error]).encode()]
     )
@@ -214,11 +329,28 @@ def test_scores_join_the_model_card_once(gsm8k, made, tmp_path):
     runs.verify(folder)
 
 
+def entry_of(name):
+    results = {name: compare(Graded({name: Metric.share([True])}, []), None, None)}
+    return {"results": results, "reference": {"name": name, "revision": "1", "adapter": None}, "without_fp8_cache": []}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_card_keeps_every_byte_that_the_user_wrote(tmp_path, newline):
+    (path := tmp_path / "README.md").write_bytes(
+        head := "# Mine\n\n## Scores\n\nGood.\n\n\n".replace("\n", newline).encode()
+    )
+    add_scores(tmp_path, entry_of("first"))
+    path.write_bytes(path.read_bytes() + (tail := "| `first` | by me |\n\n\nThe end".replace("\n", newline).encode()))
+    for name in ("first", "second"):
+        add_scores(tmp_path, entry_of(name))
+    card = path.read_bytes().decode()
+    assert _OWN_SECTION.sub("", card).encode() == head + newline.encode() + tail
+    assert card.count("| `first` | `first` |") == card.count("| `second` | `second` |") == 1
+
+
 def test_names_stay_text_in_the_model_card(tmp_path):
-    name = "a`|\n# <img src=x> [b](c)"
-    result = compare(Graded({name: Metric.share([True])}, []), None, None)
     for _ in range(2):
-        add_scores(tmp_path, {name: result}, {"name": name, "revision": "1"})
+        add_scores(tmp_path, entry_of("a`|\n# <img src=x> [b](c)"))
     page = MarkdownIt().enable("table").render((tmp_path / "README.md").read_text())
     assert {*re.findall(r"<(\w+)", page)} == {"h2", "p", "code", "table", "thead", "tbody", "tr", "th", "td"}
     assert page.count("<td>") == page.count("<th>") and page.count("&lt;img src=x&gt; [b](c)</code>") == 3

@@ -38,7 +38,7 @@ def whole_model_pass(folder, windows):
 
 @pytest.mark.parametrize("family", ["m3", "granite"])
 def test_streamed_figures_equal_transformers(trained, made, tmp_path, text_file, family, monkeypatch):
-    monkeypatch.setattr("m3q.eval.kl.divergence._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
+    monkeypatch.setattr("m3q.eval.kl._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
     result = runs.evaluate(made(family, "narrow"), tmp_path / "out", "kl", "--text", text_file, *FLAGS)["results"]["kl"]
     windows = torch.tensor(tiny.tokenizer()(text_file.read_text())["input_ids"][:300]).view(3, 100)
     twin = decoded_twin(trained(family), runs.edited(made(family, "narrow"), tmp_path / "copy"))
@@ -111,9 +111,9 @@ def test_bound_on_kl_is_a_gate(made, tmp_path):
 
 
 def test_notes_say_what_kl_ignores(made, tmp_path):
-    with tasks.server(lambda _: tasks.completion("")) as (url, _):
+    with tasks.server(lambda body: tasks.completion(tiny.tokenizer().decode(body["prompt"]))) as (url, _):
         flags = "--limit", 1, "--seq-len", 16, "--context", 128, "--url", url, "--reference-url", url, "--max-drop", 0
-        report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl,needle", *flags)
+        report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl,needle", *flags, "--api-model", "ours")
     assert report["ok"] and "ran in torch" in report["notes"][0] and "--max-kl does" in report["notes"][1]
 
 

@@ -1,5 +1,8 @@
 """The torch back end: where layers go, and that it does not matter."""
 
+import json
+import os
+import shutil
 from dataclasses import replace
 from datetime import date
 
@@ -7,15 +10,16 @@ import pytest
 import torch
 
 from m3q.checkpoint.source import Source
-from m3q.eval.backends.generation import generate
-from m3q.eval.backends.local import LocalModel
-from m3q.eval.backends.placement import Placement, place
+from m3q.configs.evaluation import Backend, Evaluation
+from m3q.eval.backends.choice import Answerer
+from m3q.eval.backends.local import LocalModel, Placement, generate, place
 from m3q.eval.backends.server import cause_in, gpu_setting
-from m3q.eval.conversation import Conversation
-from m3q.eval.questions import Prompt
+from m3q.eval.conversation import Conversation, Prompt
+from m3q.eval.models import EvalModel
 from m3q.models.model import Model
 from m3q.models.ragged import Run
 from m3q.models.survey import Survey
+from m3q.tuning.device import named_device
 from tests import real, runs, tiny
 from tests.eval import tasks
 
@@ -48,7 +52,7 @@ def test_replies_do_not_depend_on_their_neighbours(trained, monkeypatch):
     prompts = [Prompt(tuple(run.tokens), 5 + number) for number, run in enumerate(RUNS)]
     prompts += [replace(prompts[1], max_tokens=12, temperature=1.0, top_p=0.9, seed=seed) for seed in (0, 1)]
     together = dict(generate(model, prompts, conversation, ()))
-    monkeypatch.setattr("m3q.eval.backends.generation._MOST_RUNNING", {"cpu": 2})
+    monkeypatch.setattr("m3q.eval.backends.local._MOST_RUNNING", {"cpu": 2})
     assert dict(generate(model, prompts[::-1], conversation, ())) == together
     assert len({together[prompt].text for prompt in prompts[-2:]}) == 2
 
@@ -80,6 +84,33 @@ def test_server_gets_only_the_gpu_that_was_named(monkeypatch):
     assert gpu_setting("cuda:1") == {"CUDA_VISIBLE_DEVICES": "6"} and not gpu_setting("cuda")
 
 
+def test_allocators_setting_reaches_torch_and_no_child(monkeypatch):
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    before = dict(os.environ)
+    named_device("cpu")
+    assert dict(os.environ) == before and "expandable_segments:True" in torch._C._accelerator_getAllocatorSettings()
+
+
+def test_budgeted_cache_is_in_the_key_and_torch_scores_are_not_passed_off_as_its(made, tmp_path):
+    folder = shutil.copytree(made("m2", "mixed"), tmp_path / "fp8")
+    manifest = json.loads((folder / "m3q-manifest.json").read_text()) | {"serving": {"gpus": "1x96GB", "cache": "fp8"}}
+    (folder / "m3q-manifest.json").write_text(json.dumps(manifest))
+    report = runs.evaluate(folder, tmp_path / "out", "kl", "--limit", 1, "--seq-len", 16, "--update-card")
+    assert report["checkpoints"][0]["serving"] == {"cache": "fp8"} and "FP8 cache" in report["notes"][0]
+    assert "`the built-in text`, without the FP8 cache" in (folder / "README.md").read_text()
+
+    def served(folder, *arguments):
+        model, evaluation = EvalModel.of(Source.locate(str(folder))), Evaluation(tasks=("needle",), vllm_args=arguments)
+        return Answerer(model, evaluation, None, CPU, Backend.VLLM, "", None, "")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("m3q.eval.backends.choice.version", lambda _: "0")
+        answerers = served(made("m2", "mixed")), served(folder), served(folder, "--kv-cache-dtype=auto")
+        assert [each.settings["cache"] for each in answerers] == ["bf16", "fp8", "auto"]
+        assert len({each._folder for each in answerers}) == 3
+
+
 def test_cause_of_a_servers_end_is_told_from_its_warnings():
     warnings = ["ModuleNotFoundError: No module named 'torchcodec'", "WARNING [a.py:1] errors like `OSError: many`."]
     worker = [
@@ -93,7 +124,7 @@ def test_cause_of_a_servers_end_is_told_from_its_warnings():
 @pytest.mark.gpu
 def test_kl_and_needle_on_a_gpu_are_near_the_cpus(made, tmp_path, monkeypatch):
     # One changed routing choice would decide so small a mean, so both work in one precision.
-    monkeypatch.setattr("m3q.eval.kl.task.compute_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr("m3q.eval.kl.compute_dtype", lambda _: torch.bfloat16)
     flags = "--limit", 2, "--seq-len", 700, "--context", 700, "--max-tokens", 4, "--backend", "torch"
     cpu, gpu = (
         runs.evaluate(made("m3", "mixed"), tmp_path / name, "kl,needle", *flags, "--device", name)["results"]

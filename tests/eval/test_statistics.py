@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from m3q.eval.statistics import flip_interval, resampled_interval, share_interval
+from m3q.eval.comparison import flip_interval, resampled_interval, share_interval
 from m3q.eval.tasks.graded import Metric
 
 

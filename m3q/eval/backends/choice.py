@@ -1,60 +1,64 @@
 """Choose each model's back end, and have it answer what the cache cannot."""
 
 import gc
-import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
 
 import torch
 
 from m3q.checkpoint.disk import require_disk
 from m3q.configs.evaluation import NO_REFERENCE, Backend, Evaluation
 from m3q.configs.progress import Progress
+from m3q.configs.serve import Cache
+from m3q.configs.stored import digest
 from m3q.configs.units import size_text
 from m3q.errors import InputError
-from m3q.eval.backends.api import Api, served_name
-from m3q.eval.backends.endpoint import Endpoint
-from m3q.eval.backends.generation import generate
-from m3q.eval.backends.local import LocalModel
-from m3q.eval.backends.placement import Placement, free_memory, place
+from m3q.eval.backends.api import Api, Endpoint, key_for, served_name
+from m3q.eval.backends.local import LocalModel, Placement, free_memory, generate, place
 from m3q.eval.backends.server import SERVED_NAME, vllm_server
 from m3q.eval.cache import AnswerCache, cache_folder
-from m3q.eval.conversation import Conversation
-from m3q.eval.questions import Answer, Answers, Continuation, Prompt, Question
-from m3q.eval.subjects import Subject
+from m3q.eval.conversation import Answer, Answers, Continuation, Conversation, Prompt, Question
+from m3q.eval.models import EvalModel
 from m3q.models.served import naming_faults
 
+REFERENCE = "reference_"
+_CACHE_FLAGS = {"cache": "kv-cache-dtype", "indexer_cache": "indexer-kv-dtype"}
 _FITS_VLLM = 0.88  # of the GPUs' free memory in weights
 _MOST_STREAMED_FOR_A_TOKEN = 8e9
 
 
 @dataclass(frozen=True)
 class Answerer:
-    subject: Subject
+    model: EvalModel
     evaluation: Evaluation
     conversation: Conversation
     device: torch.device
     backend: Backend
     why: str
     api: Api | None
+    role: str
 
     @classmethod
     def choose(
-        cls, subject: Subject, evaluation: Evaluation, conversation: Conversation, device: torch.device, role: str
+        cls, model: EvalModel, evaluation: Evaluation, conversation: Conversation, device: torch.device, role: str
     ) -> "Answerer":
-        """`role` is the prefix of the model's own flags: "reference_" or none."""
+        """Choose the back end. `role` is the prefix of the model's own flags: `REFERENCE` or none."""
         if url := getattr(evaluation, f"{role}url"):
-            key = os.environ.get(f"M3Q_{role.upper()}API_KEY") or os.environ.get("OPENAI_API_KEY")
-            endpoint = Endpoint(url, key and key.strip(), evaluation.timeout)
+            endpoint = Endpoint(url, key_for(url, f"M3Q_{role.upper()}API_KEY"), evaluation.timeout)
             name = served_name(
                 endpoint, getattr(evaluation, f"{role}api_model"), f"--{role.replace('_', '-')}api-model"
             )
             why = f"it is served as {name} at {endpoint.address}"
-            return cls(subject, evaluation, conversation, device, Backend.API, why, Api(endpoint, name, conversation))
-        return cls(subject, evaluation, conversation, device, *_local_backend(subject, evaluation, device), None)
+            return cls(
+                model, evaluation, conversation, device, Backend.API, why, Api(endpoint, name, conversation), role
+            )
+        return cls(model, evaluation, conversation, device, *_local_backend(model, evaluation, device), None, role)
 
     @property
     def settings(self) -> dict[str, object]:
@@ -62,34 +66,46 @@ class Answerer:
         if self.api:
             return {"backend": self.backend, "address": self.api.endpoint.address, "served_as": self.api.model}
         if self.backend is Backend.VLLM:
-            return {"backend": self.backend, "vllm": version("vllm"), "arguments": self.evaluation.vllm_args}
+            arguments = self.evaluation.vllm_args
+            caches = {name: _given_cache(name, arguments) or own for name, own in self.model.served_caches.items()}
+            return {"backend": self.backend, "vllm": version("vllm"), "arguments": arguments, **caches}
         return {"backend": self.backend, "device": self.device.type}
+
+    def require_distinct(self, other: "Answerer") -> None:
+        """Refuse to compare a served model with itself."""
+        if self.api and other.api and len({(api.endpoint.server, api.model) for api in (self.api, other.api)}) == 1:
+            raise InputError(
+                f"--url and --reference-url both lead to {self.api.model} at {self.api.endpoint.address}, which would "
+                "be compared with itself. Give each model's own address, or --api-model and --reference-api-model."
+            )
 
     def require_able(self, questions: Sequence[Question]) -> None:
         if self.api:
             self.api.require_able(questions)
             return
-        cache = self._cache(self.evaluation.fresh)
+        cache = self._cache()
         waiting = [question for question in questions if not cache.get(question)]
         generates = any(isinstance(question, Prompt) for question in waiting)
         if generates and self.backend is Backend.TORCH and self.evaluation.backend is not Backend.TORCH:
             streamed = self._placement().streamed_bytes
             if streamed > _MOST_STREAMED_FOR_A_TOKEN:
                 raise InputError(
-                    f"{self.subject.name} does not fit here, so every generated token would read "
+                    f"{self.model.name} does not fit here, so every generated token would read "
                     f"{size_text(streamed)} from the disk. Use kl or a log-likelihood task such as mmlu, which read "
                     f"it a few times in all; or a server (--url, --reference-url); or --reference {NO_REFERENCE}. "
                     "--backend torch goes ahead regardless."
                 )
         if waiting:
-            require_disk([(self.subject.source.folder, self.subject.source.missing_bytes())])
+            require_disk([(self.model.source.folder, self.model.source.missing_bytes())])
 
     def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
-        cache = self._cache(self.evaluation.fresh)
+        if self.evaluation.fresh and self._is_under_test:
+            self._cache().clear()
+        cache = self._cache()
         answers = {question: found for question in questions if (found := cache.get(question))}
         waiting = [question for question in questions if question not in answers]
         known = f" {len(answers):,} of {len(questions):,} answers are cached." if answers else ""
-        progress.say(f"{self.subject.name}: back end {self.backend}, since {self.why}.{known}")
+        progress.say(f"{self.model.name}: back end {self.backend}, since {self.why}.{known}")
         with closing(self._work(waiting, progress)) as work:
             for _ in progress.track("Answering", range(len(waiting)), len(questions)) if waiting else ():
                 question, answers[question] = next(work)
@@ -99,11 +115,37 @@ class Answerer:
             torch.cuda.empty_cache()
         return answers
 
-    def _cache(self, fresh: bool) -> AnswerCache:
-        return AnswerCache(cache_folder(model=self.subject.fingerprint, **self.settings), fresh)
+    def finish(self) -> None:
+        """Drop the answers of a candidate's server, which were kept only to resume. It may load anything next."""
+        if self._is_under_test:
+            self._cache().clear()
+
+    def distrust(self, questions: Sequence[Question]) -> None:
+        """Drop a server's answers to these questions, so that it is asked again once it has been mended."""
+        if self.api:
+            self._cache().forget(questions)
+
+    @property
+    def _is_under_test(self) -> bool:
+        return bool(self.api) and self.role != REFERENCE
+
+    def _cache(self) -> AnswerCache:
+        return AnswerCache(self._folder, self.evaluation.fresh)
+
+    @cached_property
+    def _folder(self) -> Path:
+        if self.api:  # version 1 kept a server's aborted replies as finished
+            server = digest(self.api.endpoint.server, self.api.endpoint.is_chat, self.api.model)
+            return cache_folder(self.model, {"backend": self.backend, "server": server, "role": self.role}, None)
+        v1_key = {name: value for name, value in self.settings.items() if name not in _CACHE_FLAGS}
+        if self.backend is Backend.VLLM:  # version 1 always asked for BF16 caches
+            is_same = Cache.FP8 not in self.model.served_caches.values()
+        else:  # and never rounded activations
+            is_same = not self.model.may_round_activations
+        return cache_folder(self.model, self.settings, v1_key if is_same else None)
 
     def _placement(self) -> Placement:
-        return place(self.subject.survey, free_memory(self.device, every_gpu=":" not in self.evaluation.device))
+        return place(self.model.survey, free_memory(self.device, every_gpu=":" not in self.evaluation.device))
 
     def _work(
         self, questions: Sequence[Question], progress: Progress
@@ -111,22 +153,29 @@ class Answerer:
         if self.api:
             yield from self.api.answer(questions)
         elif self.backend is Backend.VLLM:
-            log = cache_folder(model=self.subject.fingerprint, **self.settings) / "vllm.log"
+            log = self._folder / "vllm.log"
             length = min(max(each.length for each in questions), self.conversation.longest_context)
             progress.say(f"Starting vLLM. Its log is {log}.")
-            with vllm_server(self.subject.source, length, self.evaluation, log) as endpoint:
+            with vllm_server(self.model.source, length, self.evaluation, log) as endpoint:
                 yield from Api(endpoint, SERVED_NAME, self.conversation).answer(questions)
         else:
-            model = LocalModel(self.subject.model, self._placement())
+            model = LocalModel(self.model.loaded, self._placement())
             if streamed := model.placement.streamed_bytes:
                 progress.say(f"{size_text(streamed)} of it do not fit in memory, and are read for every pass.")
             yield from model.score([each for each in questions if isinstance(each, Continuation)])
             prompts = [each for each in questions if isinstance(each, Prompt)]
-            yield from generate(model, prompts, self.conversation, self.subject.end_tokens)
+            yield from generate(model, prompts, self.conversation, self.model.end_tokens)
 
 
-def _local_backend(subject: Subject, evaluation: Evaluation, device: torch.device) -> tuple[Backend, str]:
-    if subject.source.adapter:
+def _given_cache(name: str, arguments: Sequence[str]) -> str | None:
+    """The type that --vllm-args give a cache, which wins over the budget's."""
+    words = [piece for word in arguments for piece in word.split("=", 1)]
+    given = [value for flag, value in pairwise(words) if flag.replace("_", "-").endswith(_CACHE_FLAGS[name])]
+    return given[-1] if given else None
+
+
+def _local_backend(model: EvalModel, evaluation: Evaluation, device: torch.device) -> tuple[Backend, str]:
+    if model.source.adapter:
         return Backend.TORCH, "its adapter is merged as it is read"
     has_vllm = find_spec("vllm") is not None
     if evaluation.backend is Backend.VLLM and not has_vllm:
@@ -139,8 +188,8 @@ def _local_backend(subject: Subject, evaluation: Evaluation, device: torch.devic
         return Backend.TORCH, "vLLM is not installed"
     if ":" in evaluation.device:
         return Backend.TORCH, "--device names one GPU"
-    if subject.survey.total_bytes > _FITS_VLLM * sum(free_memory(device, every_gpu=True).values()):
+    if model.survey.total_bytes > _FITS_VLLM * sum(free_memory(device, every_gpu=True).values()):
         return Backend.TORCH, "it is too large for vLLM on these GPUs"
-    if naming_faults(subject.survey.family, subject.survey.inventory):
+    if naming_faults(model.survey.family, model.survey.inventory):
         return Backend.TORCH, "vLLM does not read its layout"
     return Backend.VLLM, "vLLM is installed and the model fits the GPUs"

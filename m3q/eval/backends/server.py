@@ -16,7 +16,7 @@ from pathlib import Path
 from m3q.checkpoint.source import Source
 from m3q.configs.evaluation import Evaluation
 from m3q.errors import CheckError, InputError
-from m3q.eval.backends.endpoint import Endpoint
+from m3q.eval.backends.api import Endpoint
 
 SERVED_NAME = "model"
 _START_SECONDS = 3600  # hundreds of gigabytes may have to be read
@@ -38,7 +38,7 @@ def vllm_server(source: Source, length: int, evaluation: Evaluation, log: Path) 
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
     with log.open("wb") as output:
         server = subprocess.Popen(
-            [sys.executable, "-m", "m3q", "serve", name, "--cache", "bf16", "--", *ours, *fixed],
+            [sys.executable, "-m", "m3q", "serve", name, "--", *ours, *fixed],
             env=environment | {"VLLM_API_KEY": str(endpoint.key)},
             stdin=subprocess.DEVNULL,
             stdout=output,

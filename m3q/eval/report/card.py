@@ -3,21 +3,28 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from m3q.checkpoint.source import Source
 from m3q.configs.card import CARD_FILE, SCORES_HEADING, code_span
 from m3q.configs.stored import replacing
 from m3q.errors import InputError
-from m3q.eval.report.rows import HEADINGS, prompting_of, rows_of
+from m3q.eval.report.rows import HEADINGS, prompting_of, public_name, rows_of
 
 _INTRODUCTION = "Measured by `m3q eval`."
-# Only a section that m3q wrote is replaced: a source's card may have its own under the same heading.
-# It ends with its table, since what follows is the user's.
+_NO_SCORES = "None have been measured. `m3q eval --update-card` adds them here."
+_COLUMNS = (*HEADINGS, "Prompts", "Against")
+_HEADER = (f"| {' | '.join(_COLUMNS)} |", "|" + " --- |" * len(_COLUMNS))
+_OWN_ROW = rf"\| `[^`|\n]*` \| `[^`|\n]*` \|(?: [^|\n]* \|){{{len(_COLUMNS) - 2}}}(?![^\r\n])"
+_BREAK = r"\r?\n"
+# Exactly what m3q wrote. A card may have the user's own section under this heading, or the user's rows after these.
 _OWN_SECTION = re.compile(
-    rf"^{SCORES_HEADING}\n\n(?:{_INTRODUCTION}\n(?:\n\|.*)*|None have been measured.*)", re.MULTILINE
+    rf"^{SCORES_HEADING}{_BREAK * 2}(?:{re.escape(_NO_SCORES)}|"
+    rf"{_BREAK.join(map(re.escape, (_INTRODUCTION, '', *_HEADER)))}(?:{_BREAK}{_OWN_ROW})*)",
+    re.MULTILINE,
 )
+_REST_OF_TABLE = re.compile(rf"(?:{_BREAK}\|[^\r\n]*)*")
 
 
 def require_own_card(source: Source) -> None:
@@ -25,25 +32,36 @@ def require_own_card(source: Source) -> None:
         raise InputError(f"--update-card needs a folder that you can write to, and {source.name} is not one.")
 
 
-def add_scores(folder: Path, results: Mapping[str, Any], reference: Mapping[str, Any] | None) -> None:
-    path = folder / CARD_FILE
+def add_scores(folder: Path, entry: Mapping[str, Any]) -> None:
+    """Put the scores of a report's entry in the card. No byte outside m3q's own section changes."""
+    path, results = folder / CARD_FILE, entry["results"]
     card = path.read_bytes().decode(errors="surrogateescape") if path.is_file() else ""
-    against = (
-        code_span(reference["name"] if reference["revision"] else PurePath(reference["name"]).name) if reference else ""
-    )
+    newline = "\r\n" if "\r\n" in card else "\n"
+    against = public_name(entry["reference"], code_span) if entry["reference"] else ""
     new = [
-        _line(code_span(row.task), code_span(row.metric), *row[2:], prompting_of(results[row.task]), against)
+        _line(code_span(row.task), code_span(row.metric), *row[2:], prompting_of(entry, row.task, code_span), against)
         for row in rows_of(results)
     ]
-    found, replaced = _OWN_SECTION.search(card), tuple(f"| {code_span(task)} " for task in results)
-    kept = [line for line in (found[0] if found else "").splitlines() if line.startswith("| `")]
-    table = [_line(*HEADINGS, "Prompts", "Against"), _line(*["---"] * (len(HEADINGS) + 2))]
-    table += [line for line in kept if not line.startswith(replaced)] + new
-    section = "\n\n".join([SCORES_HEADING, _INTRODUCTION, "\n".join(table)])
-    before, after = (card[: found.start()], card[found.end() :]) if found else (card, "")
+    if found := _OWN_SECTION.search(card):
+        before, after, rows = card[: found.start()], card[found.end() :], found[0].splitlines()[6:]
+        if rows and (rest := _REST_OF_TABLE.match(after)):  # the user's rows, and m3q's below them
+            rows, after = rows + rest[0].splitlines()[1:], after[rest.end() :]
+        if after.strip() and not after.startswith(newline * 2):  # or it would join the table
+            after = newline * (2 - after.startswith(newline)) + after
+    else:
+        gap = 0 if not card or card.endswith(newline * 2) else 2 - card.endswith(newline)
+        before, after, rows = card + newline * gap, newline, []
+    replaced = tuple(f"| {code_span(task)} " for task in results)
+    own = [row for row in rows if re.fullmatch(_OWN_ROW, row)]
+    table = [
+        *_HEADER,
+        *(row for row in own if not row.startswith(replaced)),
+        *new,
+        *(row for row in rows if row not in own),
+    ]
+    section = newline.join([SCORES_HEADING, "", _INTRODUCTION, "", *table])
     with replacing(path) as file:
-        parts = filter(None, (before.rstrip("\n"), section, after.strip("\n")))
-        file.write(("\n\n".join(parts) + "\n").encode(errors="surrogateescape"))
+        file.write((before + section + after).encode(errors="surrogateescape"))
 
 
 def _line(*cells: str) -> str:

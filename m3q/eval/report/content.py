@@ -1,15 +1,22 @@
-"""The report of an evaluation: what `--json` prints, and what every other form is made from."""
+"""Build the report that `--json` prints, and write its folder: sample logs, the page, and last the JSON."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from m3q.configs.evaluation import KL, Backend, Evaluation
-from m3q.configs.manifest import library_versions
+from m3q.configs.manifest import WORK_FOLDER, library_versions
+from m3q.configs.serve import Cache
+from m3q.configs.stored import StoredFormat, replacing
+from m3q.errors import InputError
 from m3q.eval.comparison import compare, flipped_cases, gate_failure, remarks
-from m3q.eval.subjects import Subject
+from m3q.eval.models import EvalModel
+from m3q.eval.report.page import render_page
 from m3q.eval.tasks.graded import Graded
-from m3q.formats.table import INPUT_SUFFIXES
 
 _SETTINGS = (
     "tasks",
@@ -23,24 +30,28 @@ _SETTINGS = (
     "max_drop",
     "max_kl",
 )
+REPORT_FORMAT = StoredFormat("m3q-report", 1)
+REPORT_FILE, PAGE_FILE, _LOGS = "m3q-report.json", "m3q-report.html", "m3q-samples"
+_ROLE = re.compile(r"(candidate|reference)(-\d+)?")
 
 
 @dataclass
 class Scored:
-    subject: Subject
+    """A model and its results so far."""
+
+    model: EvalModel
+    reference: "Scored | None" = None
     backend: dict[str, Any] | None = None
     graded: dict[str, Graded] = field(default_factory=dict)
     kl: dict[str, Any] | None = None
 
 
-def report_of(
-    candidates: Sequence[Scored], reference: Scored | None, evaluation: Evaluation, notes: Sequence[str]
-) -> dict[str, Any]:
-    """docs/eval.md describes each field."""
+def report_of(candidates: Sequence[Scored], evaluation: Evaluation, notes: Sequence[str]) -> dict[str, Any]:
+    """Compare each candidate with its reference, and apply the gates. docs/eval.md describes each field."""
     entries, notes, failures, data = [], list(notes), list[str](), evaluation.data
     for each in candidates:
-        entries.append(entry := _entry(each, reference, evaluation))
-        label = f"{each.subject.name}, " if candidates[1:] else ""
+        entries.append(entry := _entry(each, evaluation))
+        label = f"{each.model.name}, " if candidates[1:] else ""
         # A group is judged as a whole: among its many tasks, some would fail by chance.
         for name in (name for name, graded in each.graded.items() if not graded.is_member or name in evaluation.tasks):
             notes += remarks(label + name, entry["results"][name], evaluation.max_drop)
@@ -49,36 +60,116 @@ def report_of(
                 failures += filter(None, [failure])
         if each.kl and evaluation.kl_bound is not None and each.kl["mean"] > evaluation.kl_bound:
             failures.append(f"{label}{KL} is {each.kl['mean']:.4g}, over the bound of {evaluation.kl_bound:g}.")
-        if _ignores_activation_rounding(each):
-            notes.append(f"{each.subject.name} rounds activations when served. Only --backend vllm or api sees that.")
+        if evaluation.reference_url and (adapter := entry["reference"]["adapter"]):
+            notes.append(f"The server at --reference-url was taken to have the adapter {adapter} merged in.")
+        if tasks := entry["without_fp8_cache"]:
+            notes.append(
+                f"{each.model.name} is served with an FP8 cache, and {', '.join(tasks)} ran in torch with an unrounded "
+                "one. --backend vllm and --url score tasks with the served cache."
+            )
     return {
         "ok": not failures,
         "failures": failures,
         "checkpoint": entries[0]["name"],
         "results": entries[0]["results"],
         "checkpoints": entries,
-        "reference": reference and _about(reference),
-        "notes": notes,
+        "reference": entries[0]["reference"],
+        "notes": list(dict.fromkeys(notes)),
         "settings": {key: getattr(evaluation, key) for key in _SETTINGS} | {"data": data and data.resolve().name},
         "versions": library_versions("lm-eval"),
     }
 
 
 def _about(scored: Scored) -> dict[str, Any]:
-    source, survey = scored.subject.source, scored.subject.survey
-    about = {"name": source.name, "revision": source.revision, "fingerprint": scored.subject.fingerprint}
+    source, survey = scored.model.source, scored.model.survey
+    about: dict[str, Any] = {"name": source.name, "revision": source.revision, "fingerprint": scored.model.fingerprint}
+    about |= {"adapter": source.adapter and str(source.adapter), "serving": scored.model.served_caches}
     return about | {"total_bytes": survey.total_bytes, "expert_bits": survey.expert_bits, "backend": scored.backend}
 
 
-def _entry(candidate: Scored, reference: Scored | None, evaluation: Evaluation) -> dict[str, Any]:
-    results, flips = {}, {}
+def _entry(candidate: Scored, evaluation: Evaluation) -> dict[str, Any]:
+    results, flips, reference = {}, {}, candidate.reference
     for name, graded in candidate.graded.items():
         results[name] = compare(graded, reference.graded[name] if reference else None, evaluation.metric)
         if reference and (cases := list(flipped_cases(graded, reference.graded[name], results[name]["metric"]))):
             flips[name] = cases
-    return _about(candidate) | {"results": results | ({KL: candidate.kl} if candidate.kl else {}), "flipped": flips}
+    results |= {KL: candidate.kl} if candidate.kl else {}
+    is_in_torch = (candidate.backend or {}).get("backend") is Backend.TORCH
+    has_fp8_cache = Cache.FP8 in candidate.model.served_caches.values()
+    return _about(candidate) | {
+        "reference": reference and _about(reference),
+        "results": results,
+        "flipped": flips,
+        "without_fp8_cache": [task for task in results if has_fp8_cache and (is_in_torch or task == KL)],
+    }
 
 
-def _ignores_activation_rounding(scored: Scored) -> bool:
-    is_in_torch = scored.kl or (scored.backend or {}).get("backend") is Backend.TORCH
-    return bool(is_in_torch) and any(INPUT_SUFFIXES & w.activation_scales.keys() for w in scored.subject.survey.experts)
+def require_no_strangers(folder: Path, tasks: Iterable[str]) -> None:
+    """Refuse a folder in which a report on these tasks would replace something that m3q did not write."""
+    if (folder / "config.json").exists() or any((folder / WORK_FOLDER).glob("*.json")):
+        raise InputError(f"{folder} holds a checkpoint, or an unfinished one. Choose another -o for the report.")
+    if (folder / REPORT_FILE).exists():
+        REPORT_FORMAT.read(folder / REPORT_FILE)
+    logs = [path for task in tasks for path in (folder / _LOGS).glob(f"*/{_log_name(task)}")]
+    for path in [folder / PAGE_FILE, *(path for path in logs if _ROLE.fullmatch(path.parent.name))]:
+        if path.exists() and not _is_own(path):
+            raise InputError(f"m3q did not write {path}, and would replace it. Move it, or choose another -o.")
+
+
+def write_report(folder: Path, report: Mapping[str, Any], candidates: Sequence[Scored]) -> None:
+    """Replace any earlier report in the folder, and leave every other file there alone."""
+    require_no_strangers(folder, report["results"])
+    page, stale = render_page(report, [each.model.survey for each in candidates]), _earlier_logs(folder)
+    (folder / REPORT_FILE).unlink(missing_ok=True)
+    for path in filter(_is_own, stale):
+        path.unlink()
+        with suppress(OSError):  # unless it is empty
+            path.parent.rmdir()
+    references = {each.reference.model: each.reference for each in candidates if each.reference}
+    for kind, models in (("candidate", candidates), ("reference", list(references.values()))):
+        for role, each in zip(_roles(kind, len(models)), models, strict=True):
+            for task, graded in each.graded.items():
+                if graded.log:
+                    with replacing(folder / _LOGS / role / _log_name(task)) as file:
+                        file.writelines(_log_line(row) for row in graded.log)
+    with replacing(folder / PAGE_FILE) as file:
+        file.write(page.encode(errors="replace"))
+    REPORT_FORMAT.write(folder / REPORT_FILE, report)
+
+
+def _earlier_logs(folder: Path) -> list[Path]:
+    """Where the report that is in the folder would have its sample logs."""
+    earlier = REPORT_FORMAT.read(folder / REPORT_FILE) if (folder / REPORT_FILE).exists() else {}
+    count = len(earlier.get("checkpoints", ()))
+    roles = _roles("candidate", count) + _roles("reference", count)
+    return [folder / _LOGS / role / _log_name(task) for role in roles for task in earlier.get("results", ())]
+
+
+def _is_own(path: Path) -> bool:
+    """Whether a page or a sample log begins as m3q's do."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return b"<title>m3q eval: " in start if path.name == PAGE_FILE else start.startswith(b'{"doc_id": 0, "doc": ')
+
+
+def _roles(kind: str, count: int) -> list[str]:
+    return [f"{kind}-{number + 1}" if number else kind for number in range(count)]
+
+
+def _log_name(task: str) -> str:
+    return f"samples_{re.sub(r'[^-A-Za-z0-9_]', '_', task)}.jsonl"
+
+
+def _log_line(row: Mapping[str, Any]) -> bytes:
+    """As `lm_eval --log_samples` has it."""
+    arguments = {
+        f"gen_args_{request}": {f"arg_{place}": value for place, value in enumerate(values)}
+        for request, values in enumerate(row.get("arguments", ()))
+    }
+    return json.dumps({**row, "arguments": arguments, "target": str(row["target"])}, default=_plain).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

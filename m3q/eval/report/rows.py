@@ -1,6 +1,7 @@
 """Results as rows of text, for the terminal, the page and the model card."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from m3q.configs.evaluation import KL
@@ -24,10 +25,19 @@ def rows_of(results: Mapping[str, Any]) -> list[Row]:
     return [row for task, result in results.items() for row in (_kl_rows if task == KL else _task_rows)(task, result)]
 
 
-def prompting_of(result: Mapping[str, Any]) -> str:
-    """What a reader needs to compare the score with another's."""
-    shots = [f"{result['shots']}-shot"] if "shots" in result else []
-    return ", ".join(shots + ["chat"] * result.get("chat", False))
+def prompting_of(entry: Mapping[str, Any], task: str, quote: Callable[[str], str] = str) -> str:
+    """What a reader needs to compare a checkpoint's score with another's. `quote` is for the name of a text."""
+    result = entry["results"][task]
+    parts = [f"{result['shots']}-shot"] if "shots" in result else []
+    parts += ["chat"] * result.get("chat", False) + ([quote(result["text"])] if task == KL else [])
+    parts += ["without the FP8 cache"] * (task in entry["without_fp8_cache"]) + ["void comparison"] * ("void" in result)
+    return ", ".join(parts)
+
+
+def public_name(model: Mapping[str, Any], quote: Callable[[str], str] = str) -> str:
+    """A hub id, or a folder's name with no path, and then any adapter's."""
+    name = quote(model["name"] if model["revision"] else PurePath(model["name"]).name)
+    return f"{name} with the adapter {quote(PurePath(model['adapter']).name)}" if model["adapter"] else name
 
 
 def _number(value: float | None, sign: str = "") -> str:

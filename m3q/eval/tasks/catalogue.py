@@ -2,10 +2,13 @@
 
 import difflib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import datasets
 import lm_eval.tasks
 import numpy as np
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
@@ -21,7 +24,7 @@ def load_tasks(names: Sequence[str], evaluation: Evaluation) -> dict[str, dict[s
     """For each name, lm-eval's dictionary of the tasks and groups that it stands for."""
     specs = {name: _spec(name) for name in names}
     manager, loaded = _manager(list(specs.values())), {}
-    with rows_from(evaluation.data):
+    with _rereading_local_files(), rows_from(evaluation.data):
         for name in names:
             random.seed(DEFAULT_RANDOM_SEED)
             np.random.seed(DEFAULT_OTHER_SEED)
@@ -44,6 +47,21 @@ def load_tasks(names: Sequence[str], evaluation: Evaluation) -> dict[str, dict[s
             "num_fewshot", own or 0 if own == 0 or evaluation.num_fewshot is None else evaluation.num_fewshot
         )
     return loaded
+
+
+@contextmanager
+def _rereading_local_files() -> Iterator[None]:
+    """`datasets` knows a local file by its path and time, and would serve an edited one from its own cache."""
+    original = datasets.load_dataset
+
+    def load(path: str, *rest: Any, **options: Any) -> Any:
+        is_local = path in ("json", "csv", "parquet", "text", "arrow") or Path(path).exists()
+        if is_local and "://" not in str(options.get("data_files")):
+            options["download_mode"] = "force_redownload"
+        return original(path, *rest, **options)
+
+    with patch.object(datasets, "load_dataset", load):
+        yield
 
 
 def _spec(name: str) -> tuple[str, Path | None]:

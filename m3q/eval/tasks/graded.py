@@ -1,11 +1,14 @@
-"""One model's marks on one task, sample by sample."""
+"""One model's scores on a task or a group of tasks, sample by sample."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
-from m3q.eval.questions import Answers, Question
+from m3q.eval.conversation import Answers, Question
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Graded:
     cases: list[Case]
     unfinished: int | None = None  # None if nothing is generated
     log: list[dict[str, Any]] = field(default_factory=list)
+    unanswered: int = 0  # samples whose reply is blank, or was cut off before its answer
     is_member: bool = False  # of a group that has a score of its own
     prompting: dict[str, Any] = field(default_factory=dict)  # how many shots, and whether as a chat
 
@@ -54,3 +58,27 @@ class Suite(Protocol):
     def metric_names(self) -> Sequence[str]: ...
 
     def grade(self, answers: Answers) -> dict[str, Graded]: ...
+
+
+def pooled(members: Sequence[Graded], scores: Mapping[str, float]) -> Graded:
+    """Pool the tasks of a group. `scores` are lm-eval's own for it; where it gives none, all samples count alike."""
+    shared = [key for key in members[0].metrics if all(key in member.metrics for member in members)]
+    metrics = {}
+    for key in scores or shared:
+        if parts := [member.metrics[key] for member in members if key in member.metrics]:
+            items = [item for part in parts for item in part.items]
+            metrics[key] = replace(parts[0], score=parts[0].aggregate(items), items=items)
+            if key in scores and not math.isclose(scores[key], metrics[key].score):  # then each task counts alike
+                labelled = [(number, item) for number, part in enumerate(parts) for item in part.items]
+                metrics[key] = replace(parts[0], score=scores[key], items=labelled, aggregate=partial(_by_task, parts))
+    counts = [member.unfinished for member in members if member.unfinished is not None]
+    unanswered = sum(member.unanswered for member in members)
+    alike = {k: v for k, v in members[0].prompting.items() if all(each.prompting[k] == v for each in members)}
+    return Graded(metrics, cases=[], unfinished=sum(counts) if counts else None, unanswered=unanswered, prompting=alike)
+
+
+def _by_task(parts: Sequence[Metric], labelled: list[tuple[int, Any]]) -> float:
+    items = defaultdict(list)
+    for number, item in labelled:
+        items[number].append(item)
+    return fmean(parts[number].aggregate(own) for number, own in items.items())

@@ -1,27 +1,27 @@
-"""A task or group of lm-eval's. Its own code builds the prompts and gives the scores."""
+"""Run a task or group of lm-eval's. Its own code builds the prompts and gives the scores."""
 
 import os
 import random
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import redirect_stderr
 from dataclasses import replace
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lm_eval.api.model import TemplateLM
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from m3q.configs.evaluation import Evaluation
 from m3q.errors import InputError
-from m3q.eval.conversation import Conversation
-from m3q.eval.questions import Answers
-from m3q.eval.tasks.adapter import Adapter
-from m3q.eval.tasks.graded import Case, Graded, Metric
-from m3q.eval.tasks.groups import pooled
-from m3q.eval.tasks.numeric import NUMERIC, gold_number, stated_number
+from m3q.eval.conversation import Answers, Continuation, Conversation, Likelihood, Question, Reply
+from m3q.eval.tasks.graded import Case, Graded, Metric, pooled
+from m3q.eval.tasks.numeric import NUMERIC, gold_number, has_numeric_answers, stated_number
+
+_ROLLING_WINDOW = 8192  # a whole context of MiniMax's would be a million tokens
 
 
 class HarnessSuite:
@@ -34,7 +34,7 @@ class HarnessSuite:
         is_chat = bool(conversation.template) and (generates if evaluation.chat is None else evaluation.chat)
         self._settings = {"limit": evaluation.limit, "apply_chat_template": is_chat, "fewshot_as_multiturn": True}
 
-        listener = Adapter(conversation)
+        listener = HarnessModel(conversation)
         self._seed()
         for task in loaded["tasks"].values():
             with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):  # a progress bar for each task
@@ -47,19 +47,21 @@ class HarnessSuite:
             for kind, alike in requests.items():
                 getattr(listener, kind)(alike)
         self.questions = listener.asked
+        self._is_numeric = {name: has_numeric_answers(task) for name, task in loaded["tasks"].items()}
 
     @property
     def metric_names(self) -> list[str]:
-        return [name for task in self._loaded["tasks"].values() for name in _metric_names(task)]
+        own = [name for task in self._loaded["tasks"].values() for name in _metric_names(task)]
+        return own + [NUMERIC] * any(self._is_numeric.values())
 
     def grade(self, answers: Answers) -> dict[str, Graded]:
-        model = Adapter(self._conversation, answers)
+        model = HarnessModel(self._conversation, answers)
         self._seed()
         with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):
             found = evaluate(model, self._loaded, **self._settings, bootstrap_iters=0, confirm_run_unsafe_code=True)
         tasks = {
             name: replace(
-                _graded(task, found["results"][name], found["samples"][name], model),
+                _graded(task, found["results"][name], found["samples"][name], model, self._is_numeric[name]),
                 prompting={"shots": task.get_config("num_fewshot"), "chat": self._settings["apply_chat_template"]},
             )
             for name, task in self._loaded["tasks"].items()
@@ -84,15 +86,9 @@ class HarnessSuite:
 
 
 def _metric_names(task: Any) -> list[str]:
-    """Those that `_graded` will give, as far as the task declares them."""
+    """The names of the scores that the task declares."""
     filters = [each["name"] for each in task.get_config("filter_list") or ()] or ["none"]
-    names = [f"{metric},{name}".removesuffix(",none") for name in filters for metric in task.aggregation()]
-    targets = (task.doc_to_target(request.doc) for request in task.instances)
-    return names + [NUMERIC] * (task.OUTPUT_TYPE == "generate_until" and None not in _golds(targets))
-
-
-def _golds(targets: Iterable[Any]) -> list[Decimal | None]:
-    return [gold_number(str(target)) for target in targets]
+    return [f"{metric},{name}".removesuffix(",none") for name in filters for metric in task.aggregation()]
 
 
 def _scores(results: dict[str, Any]) -> dict[str, float]:
@@ -104,7 +100,9 @@ def _scores(results: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def _graded(task: Any, results: dict[str, Any], log: list[dict[str, Any]], model: Adapter) -> Graded:
+def _graded(
+    task: Any, results: dict[str, Any], log: list[dict[str, Any]], model: "HarnessModel", is_numeric: bool
+) -> Graded:
     metrics = {}
     for key, score in _scores(results).items():
         name, _, filter_name = key.partition(",")
@@ -121,12 +119,13 @@ def _graded(task: Any, results: dict[str, Any], log: list[dict[str, Any]], model
     replies = {request.doc_id: model.replies[id(request)] for request in task.instances}
     for row in log:
         row["replies"], row["finished"] = zip(*replies[row["doc_id"]], strict=True)
-    golds = _golds(row["target"] for row in rows)
-    if None not in golds:
+    if is_numeric:
+        golds = (gold_number(str(row["target"])) for row in rows)
         stated = (stated_number(row["resps"][0][0]) if row["finished"][0] else None for row in rows)
         metrics[NUMERIC] = Metric.share([number == gold for number, gold in zip(stated, golds, strict=True)])
     cases = [Case(text, str(row["target"]), row["replies"][0]) for text, row in zip(questions, rows, strict=True)]
-    return Graded(metrics, cases, sum(not all(row["finished"]) for row in rows), log)
+    unanswered = sum(not (row["finished"][0] and row["resps"][0][0].strip()) for row in rows)
+    return Graded(metrics, cases, sum(not all(row["finished"]) for row in rows), log, unanswered)
 
 
 def _choices(row: dict[str, Any]) -> tuple[str, str]:
@@ -135,3 +134,66 @@ def _choices(row: dict[str, Any]) -> tuple[str, str]:
     scores = (found[0][0] if isinstance(found[0], tuple) else found[0] for found in row["resps"])
     lines = (f"{score:.2f}  {option}" for score, option in zip(scores, options, strict=True))
     return options[target] if isinstance(target, int) and 0 <= target < len(options) else str(target), "\n".join(lines)
+
+
+class HarnessModel(TemplateLM):
+    """The model that lm-eval sees. It turns requests into questions, and looks their answers up."""
+
+    def __init__(self, conversation: Conversation, answers: Answers | None = None) -> None:
+        """With no answers it only notes the questions."""
+        super().__init__()
+        self._conversation, self._answers = conversation, answers
+        self.asked: list[Question] = []
+        self.replies: dict[int, list[tuple[str, bool]]] = {}  # by a request's id: each text, and whether it is finished
+
+    tokenizer_name = "m3q"
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._conversation.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        bos = self._conversation.tokenizer.bos_token_id
+        return self.eot_token_id if bos is None else bos
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self._conversation.render(chat_history, add_generation_prompt)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._conversation.encode(string, add_special_tokens is not False)
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[Likelihood]:
+        return super().loglikelihood(requests, disable_tqdm=True)
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[Likelihood]:
+        return [self._likelihood(context, continuation) for _, context, continuation in requests]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[float]:
+        def total(text: str) -> float:
+            length = min(self._conversation.longest_context - 2, _ROLLING_WINDOW)
+            windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, length, context_len=1)
+            return sum(self._likelihood(*make_disjoint_window(window)).logprob for window in windows)
+
+        return [total(*request.args) for request in requests]
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[str]:
+        answers, repeats = [], Counter[int]()
+        for request in requests:
+            text, settings = request.args
+            prompt = self._conversation.prompt(text, settings, seed=repeats[id(request)])
+            repeats[id(request)] += 1
+            reply = self._ask(prompt, Reply("", hit_limit=False))
+            answer, is_finished = self._conversation.read(prompt, reply)
+            self.replies.setdefault(id(request), []).append((reply.text, is_finished))
+            answers.append(answer)
+        return answers
+
+    def _likelihood(self, context: list[int], continuation: list[int]) -> Likelihood:
+        tokens = tuple(context + continuation)[1 - self._conversation.longest_context :]
+        question = Continuation(tokens, min(len(continuation), len(tokens) - 1))
+        return self._ask(question, Likelihood(0.0, is_greedy=False))
+
+    def _ask(self, question: Question, blank: Any) -> Any:
+        self.asked.append(question)
+        return blank if self._answers is None else self._answers[question]

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from m3q.configs.evaluation import NEEDLE, Evaluation
 from m3q.errors import InputError
-from m3q.eval.conversation import Conversation
-from m3q.eval.questions import Answers, Prompt, Reply
-from m3q.eval.tasks.graded import Case, Graded, Metric
-from m3q.eval.tasks.groups import pooled
+from m3q.eval.conversation import Answers, Conversation, Prompt, Reply
+from m3q.eval.tasks.graded import Case, Graded, Metric, pooled
 from m3q.eval.text import text_tokens
 
 CONTEXTS = {"fast": (4096, 16_384, 32_768), "slow": (1024, 4096)}
@@ -76,4 +74,7 @@ class NeedleSuite:
             cases.append(Case(question, code, reply.text))
         marks = Metric.share([bool(row[_METRIC]) for row in log])
         unfinished = sum(row["finished"] == [False] for row in log)
-        return Graded({_METRIC: marks}, cases, unfinished, log, is_member=True, prompting={"chat": self._is_chat})
+        # A base model runs on after the code, and has answered all the same.
+        unanswered = sum(row["finished"] == [False] and not row[_METRIC] for row in log)
+        prompting = {"chat": self._is_chat}
+        return Graded({_METRIC: marks}, cases, unfinished, log, unanswered, is_member=True, prompting=prompting)

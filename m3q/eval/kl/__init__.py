@@ -1,1 +1,0 @@
-"""`--tasks kl`: the two models side by side, a layer at a time."""
