@@ -6,7 +6,8 @@ INSTALL := $(BIN)/pip install -q --no-compile
 # So Python must keep those that it compiles, or each process that the tests start would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 TORCH := torch==2.13.0
-VLLM_VERSIONS := 0.33.0 0.35.0
+# The oldest supported release, and the newest.
+VLLM_VERSIONS := 0.33.0 0.36.0
 PACKAGE := -e .
 
 .PHONY: demo test test-vllm test-install lint format
@@ -25,7 +26,7 @@ test-vllm:
 
 test-vllm-%:
 	$(MAKE) VENV=.venv-vllm-$* VLLM=$* .venv-vllm-$*/.installed-vllm
-	.venv-vllm-$*/bin/python -m pytest -q tests/vllm
+	.venv-vllm-$*/bin/python -m pytest -q tests/vllm tests/convert/test_stock_loaders.py
 
 # A wheel, and the committed tree through git, each in a new environment, alone and beside vLLM.
 test-install: $(VENV)/.installed-dev

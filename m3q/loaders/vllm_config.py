@@ -12,6 +12,31 @@ if TYPE_CHECKING:
     from m3q.loaders.served_model import ServedModel
 
 
+# These fill or copy a model's parameters, and packed weights are not parameters.
+_PARAMETER_LOADERS = (
+    *("dummy", "sharded_state", "runai_streamer_sharded", "tensorizer"),
+    *("ipc_cache", "model_share", "modelexpress"),
+)
+
+
+def _refuse_unsupported(config: Any) -> None:
+    """Raise for options that vLLM would ignore on packed layers, or fail on only after loading them."""
+    offload, load_format = config.offload_config, config.load_config.load_format
+    smaller = "and make the model fit with `m3q quantize --gpus`"
+    if config.lora_config:
+        raise InputError(
+            "m3q's packed layers take no adapter. Drop --enable-lora, and merge it with `m3q quantize --lora`."
+        )
+    if offload.uva.cpu_offload_gb:
+        raise InputError(f"m3q's packed weights stay on the GPU. Drop --cpu-offload-gb, {smaller}.")
+    if offload.prefetch.offload_group_size:
+        raise InputError(f"m3q's packed weights stay on the GPU. Drop --offload-group-size, {smaller}.")
+    if load_format in _PARAMETER_LOADERS:
+        raise InputError(f"{load_format} cannot fill m3q's packed layers. Drop --load-format.")
+    if config.weight_transfer_config:
+        raise InputError("m3q's packed weights cannot be reloaded in place. Drop --weight-transfer-config.")
+
+
 class MixedConfig(QuantizationConfig):
     def __init__(self, section: dict[str, Any] | None = None) -> None:
         super().__init__()
@@ -80,6 +105,7 @@ class MixedConfig(QuantizationConfig):
 
         config = get_current_vllm_config()
         if self._model is None:
+            _refuse_unsupported(config)
             extra = config.additional_config
             self._model = ServedModel.of(
                 self._model_config, extra.get(SETTINGS_KEY) if isinstance(extra, dict) else None

@@ -8,6 +8,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.model_loader.reload import types as reload_types
 
 from m3q.configs.scheme import PLAIN
 from m3q.errors import InputError
@@ -41,11 +42,23 @@ def _add_inlets(layer: torch.nn.Module, stems: tuple[str, ...], load: Callable[.
             layer.register_parameter(stem + suffix, inlet)
 
 
-def _remove_inlets(layer: torch.nn.Module, stems: tuple[str, ...]) -> None:
-    """So that code which reaches for a `weight` fails, and does not find an empty one."""
+class _ReloadGuard(torch.nn.Module):
+    """vLLM asks it before a reload changes any weight, so the server goes on serving."""
+
+    def validate_weight_reload(self) -> None:
+        raise InputError("m3q's packed weights cannot be reloaded in place. Restart vLLM.")
+
+
+if hasattr(reload_types, "WeightReloadValidator"):  # 0.33 does not ask, and is stopped at the first packed tensor
+    reload_types.WeightReloadValidator.register(_ReloadGuard)
+
+
+def _finish_loading(layer: torch.nn.Module, stems: tuple[str, ...]) -> None:
+    """Remove the inlets, so that code which reaches for a `weight` fails, and does not find an empty one."""
     for stem in stems:
         for suffix in SUFFIXES:
             delattr(layer, stem + suffix)
+    layer.add_module("reload_guard", _ReloadGuard())
 
 
 class LinearMethod(LinearMethodBase):
@@ -71,7 +84,7 @@ class LinearMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         self.weights.finish()
-        _remove_inlets(layer, ("",))
+        _finish_loading(layer, ("",))
 
     def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self.weights(x) if bias is None else self.weights(x) + bias
@@ -122,7 +135,7 @@ class ExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         self._check_files()
         self.weights.finish()
-        _remove_inlets(layer, self._STEMS)
+        _finish_loading(layer, self._STEMS)
 
     def get_fused_moe_quant_config(self, layer: torch.nn.Module) -> None:
         return None

@@ -34,7 +34,7 @@ def test_wheel_holds_every_file_of_the_package_the_licence_and_the_plugin(wheel)
 
 
 @pytest.mark.skipif("M3Q_TEST_INSTALL" not in os.environ, reason="it installs torch again; run `make test-install`")
-@pytest.mark.parametrize(("way", "vllm"), [("wheel", None), ("git", None), ("wheel", "0.35.0"), ("git", "0.33.0")])
+@pytest.mark.parametrize(("way", "vllm"), [("wheel", None), ("git", None), ("wheel", "0.36.0"), ("git", "0.33.0")])
 def test_three_commands_work_in_a_new_environment(wheel, trained, tmp_path, way, vllm):
     home, package = tmp_path / "environment", wheel if way == "wheel" else f"git+file://{ROOT}"
     target = [f"VLLM={vllm}", f"{home}/.installed-vllm"] if vllm else [f"{home}/.installed"]

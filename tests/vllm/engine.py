@@ -12,7 +12,9 @@ import pickle
 import tempfile
 import traceback
 from importlib import import_module
+from importlib.metadata import entry_points
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -44,6 +46,7 @@ ENGINE_ARGUMENTS = {
     "language_model_only": True,
 }
 TIMEOUT_SECONDS = 600
+WITHOUT_M3Q = {"VLLM_PLUGINS": "torch_kernels"}
 
 
 class VllmError(Exception):
@@ -54,8 +57,9 @@ class VllmError(Exception):
 def _import_once():
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CONFIGURE_LOGGING="0")
     gc.disable()
-    import_module("vllm.entrypoints.llm")
-    import_module("vllm.plugins").load_general_plugins()
+    with patch.dict(os.environ, WITHOUT_M3Q):  # each fork decides whether it has m3q's plugin
+        import_module("vllm.entrypoints.llm")
+        import_module("vllm.plugins").load_general_plugins()
     # What every fork would otherwise do for itself.
     for module in ("v1.worker.cpu_worker", "model_executor.models.minimax_m2", "model_executor.models.granitemoe"):
         import_module(f"vllm.{module}")
@@ -74,9 +78,13 @@ def model_interfaces():
     return import_module("vllm.model_executor.models.interfaces")
 
 
-def _load_and_run(job, folder, engine_arguments, reply):
+def _load_and_run(job, folder, plugin, engine_arguments, reply):
     from vllm import LLM
 
+    if plugin:
+        entry_points(group="vllm.general_plugins")["m3q"].load()()
+    else:
+        os.environ.update(WITHOUT_M3Q)
     # `torch.empty` then holds NaN, so a parameter that nothing was loaded into cannot be right by luck.
     torch.use_deterministic_algorithms(True)
     try:
@@ -87,12 +95,12 @@ def _load_and_run(job, folder, engine_arguments, reply):
     reply.send_bytes(pickle.dumps(result))  # `send` would pass tensors as handles that die with this process
 
 
-def with_vllm(job, folder, **engine_arguments):
-    """`job(llm)`, for a `vllm.LLM` on the folder."""
+def with_vllm(job, folder, plugin=True, **engine_arguments):
+    """`job(llm)`, for a `vllm.LLM` on the folder, with m3q's plugin or without."""
     _import_once()
     inbox, reply = multiprocessing.Pipe(duplex=False)
     fork = multiprocessing.get_context("fork").Process(
-        target=_load_and_run, args=(job, folder, engine_arguments, reply)
+        target=_load_and_run, args=(job, folder, plugin, engine_arguments, reply)
     )
     fork.start()
     reply.close()
@@ -121,6 +129,10 @@ def logprobs_from(llm, token_ids):
 
 def prompt_logprobs(folder, token_ids, **engine_arguments):
     return with_vllm(lambda llm: logprobs_from(llm, token_ids), folder, **engine_arguments)
+
+
+def stock_logprobs(folder, token_ids, **engine_arguments):
+    return prompt_logprobs(folder, token_ids, plugin=False, **engine_arguments)
 
 
 def parsed_by_vllm(words):

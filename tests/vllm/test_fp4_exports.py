@@ -1,4 +1,4 @@
-"""`convert --target nvfp4` and `mxfp4`: vLLM must read from them the weights that the formats define."""
+"""`convert --target nvfp4` and `mxfp4`: stock vLLM must read from them the weights that the formats define."""
 
 import re
 from dataclasses import dataclass
@@ -78,7 +78,7 @@ def test_nvfp4_is_served_as_declared(trained, tmp_path, family, dialect, activat
     def score_and_look_inside(llm):
         return engine.logprobs_from(llm, PROMPT), llm.apply_model(lambda model: loaded_experts(model, suffix))[0]
 
-    found, layers = engine.with_vllm(score_and_look_inside, export)
+    found, layers = engine.with_vllm(score_and_look_inside, export, plugin=False)
 
     assert_matches(found, reference.logprobs(decoded_twin(trained(family), export)))
     assert has_fp8_linears(export) == (dense_format == "mxfp8")
@@ -100,13 +100,13 @@ def test_mxfp4_is_served(trained, tmp_path, family, activations, dense_format):
     export = exported(trained(family), tmp_path, "mxfp4", "--activations", activations, "--dense-format", dense_format)
 
     assert has_fp8_linears(export) == (dense_format == "mxfp8")
-    assert_matches(engine.prompt_logprobs(export, PROMPT), reference.logprobs(decoded_twin(trained(family), export)))
+    assert_matches(engine.stock_logprobs(export, PROMPT), reference.logprobs(decoded_twin(trained(family), export)))
 
 
 def test_text_only_m3_keeps_its_per_module_entries(trained, tmp_path):
     export = exported(trained("m3"), tmp_path, "nvfp4", "--dense-format", "mxfp8", "--text-only")
 
-    found = engine.prompt_logprobs(export, PROMPT, language_model_only=False)
+    found = engine.stock_logprobs(export, PROMPT, language_model_only=False)
     assert_matches(found, reference.logprobs(decoded_twin(trained("m3"), export)))
 
 
@@ -117,5 +117,5 @@ def test_global_scale_that_gate_and_up_do_not_share_is_noticed(trained, tmp_path
         tensors[f"model.layers.1.block_sparse_moe.experts.{expert}.w3.weight_scale_2"] *= 1.25
     tiny.save(export, tensors)
 
-    errors = engine.prompt_logprobs(export, PROMPT) - reference.logprobs(decoded_twin(trained("m2"), export))
+    errors = engine.stock_logprobs(export, PROMPT) - reference.logprobs(decoded_twin(trained("m2"), export))
     assert errors.abs().max() > 100 * TOLERANCE

@@ -1,4 +1,4 @@
-"""`convert --target vllm-native` and `bf16` change no value, so vLLM must give what the weights before them give."""
+"""`convert --target vllm-native` and `bf16` change no value, so stock vLLM must give what their input gives."""
 
 import json
 
@@ -35,7 +35,7 @@ def test_one_width_a_layer_is_served_with_no_plugin(trained, tmp_path, family, e
 
     groups = export.json("config.json")["quantization_config"]["config_groups"].values()
     assert {group["weights"]["num_bits"] for group in groups} == {*expert_widths, dense_bits or 8} - {16}
-    found = engine.prompt_logprobs(export.folder, PROMPT, language_model_only=not text_only)
+    found = engine.stock_logprobs(export.folder, PROMPT, language_model_only=not text_only)
     assert_matches(found, reference.logprobs(decoded_twin(trained(family), packed)))
 
 
@@ -45,7 +45,7 @@ def test_bf16_export_of_mixed_widths_is_served(trained, tmp_path, family):
     export = runs.convert(packed, tmp_path / "export", "bf16")
 
     expected = reference.logprobs(decoded_twin(trained(family), packed, torch.bfloat16))
-    assert_matches(engine.prompt_logprobs(export.folder, PROMPT), expected)
+    assert_matches(engine.stock_logprobs(export.folder, PROMPT), expected)
 
 
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
@@ -54,7 +54,16 @@ def test_transformers_resave_is_served_once_converted(trained, tmp_path, family)
         part.save_pretrained(tmp_path / "resaved")
     export = runs.convert(tmp_path / "resaved", tmp_path / "export", "vllm-native")
 
-    assert_matches(engine.prompt_logprobs(export.folder, PROMPT), reference.logprobs(trained(family)))
+    assert_matches(engine.stock_logprobs(export.folder, PROMPT), reference.logprobs(trained(family)))
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+@pytest.mark.parametrize("conversion", [(), ("vllm-native",)], ids=["quantize", "vllm-native"])
+def test_widths_by_expert_are_refused_with_no_plugin(made, family, conversion):
+    is_for_transformers_too = family == "granite" and not conversion
+    refusal = "install m3q beside vLLM" if is_for_transformers_too else "Unknown quantization method: autoround_mixed"
+    with pytest.raises(engine.VllmError, match=refusal):
+        engine.stock_logprobs(made(family, "mixed", *conversion), PROMPT)
 
 
 def test_targets_that_miss_vllms_name_for_the_experts_are_noticed(trained, tmp_path):
@@ -66,4 +75,4 @@ def test_targets_that_miss_vllms_name_for_the_experts_are_noticed(trained, tmp_p
     (export.folder / "config.json").write_text(json.dumps(config))
 
     with pytest.raises(engine.VllmError, match=r"weight_(packed|scale|shape)"):
-        engine.prompt_logprobs(export.folder, PROMPT)
+        engine.stock_logprobs(export.folder, PROMPT)

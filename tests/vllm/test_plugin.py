@@ -7,10 +7,12 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 import torch
 
+from m3q.errors import InputError
 from tests import runs, tiny
 from tests.vllm import engine, reference
 from tests.vllm.decoded import decoded_twin
@@ -43,6 +45,18 @@ def every_width(trained, tmp_path_factory):
 def test_quantize_output_serves_directly(every_width, family):
     folder, expected = every_width(family)
     assert_matches(engine.prompt_logprobs(folder, PROMPT), expected)
+
+
+@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+def test_output_declared_as_by_release_0_1_is_served(every_width, tmp_path, family):
+    def as_it_was(config):
+        config["quantization_config"]["quant_method"] = "auto-round"
+        config["quantization_config"].pop("vllm_backend", None)
+        for part in (config, config.get("text_config", {})):
+            part.pop("transformers_weights", None)
+
+    folder, expected = every_width(family)
+    assert_matches(engine.prompt_logprobs(runs.edited(folder, tmp_path / "old", config=as_it_was), PROMPT), expected)
 
 
 @pytest.mark.parametrize(("family", "text_only"), [("m2", False), ("m3", False), ("m3", True)])
@@ -113,9 +127,35 @@ def test_fp8_draft_is_refused_on_load(block_fp8):
 
 
 def test_reloading_weights_in_place_is_refused(every_width):
-    """Not on M2, where vLLM trips over its own norm's loader first."""
-    with pytest.raises(engine.VllmError, match="cannot be reloaded in place"):
-        engine.with_vllm(lambda llm: llm.collective_rpc("reload_weights"), every_width("granite")[0])
+    """Not on M2, where vLLM 0.33 trips over its own norm's loader first."""
+    folder, expected = every_width("granite")
+    asks_first = not version("vllm").startswith("0.33.")
+
+    def reload_and_score(llm):
+        with pytest.raises(InputError, match="cannot be reloaded in place"):
+            llm.collective_rpc("reload_weights")
+        return engine.logprobs_from(llm, PROMPT) if asks_first else None
+
+    found = engine.with_vllm(reload_and_score, folder)
+    if asks_first:
+        assert_matches(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flag"),
+    [
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"offload_group_size": 2}, "--offload-group-size"),
+        ({"load_format": "dummy"}, "--load-format"),
+        ({"load_format": "sharded_state"}, "--load-format"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
+    ],
+    ids=str,
+)
+def test_what_packed_layers_cannot_do_is_refused_at_the_start(every_width, arguments, flag):
+    with pytest.raises(engine.VllmError, match=f"Drop {flag}"):
+        engine.with_vllm(lambda llm: None, every_width("m2")[0], **arguments)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,8 @@ def _block_tables(batch):
 
 
 def _sparse_attention(layer, query, *rest):
-    index_query, output = rest[-2:]  # 0.33 passes an FP8 query before them
+    # 0.33 passes an FP8 query before these, and 0.36 the layer's name after them.
+    *_, index_query, output = (argument for argument in rest if isinstance(argument, torch.Tensor))
     index_cache = layer.indexer.index_cache
     batch, index_batch = (get_forward_context().attn_metadata[name] for name in (layer.layer_name, index_cache.prefix))
     counts = [1] * batch.num_decodes + (batch.prefill.cu_seqlens_q.diff().tolist() if batch.prefill else [])

@@ -6,8 +6,10 @@ inputs, for a test to hold against the input scales.
 
 import torch
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization import mxfp4 as any_mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_mxfp4 as mxfp4,
 )
@@ -35,7 +37,7 @@ def _decode_integer(method, layer):
 
 def _decode_mxfp4(method, layer):
     def decode(pairs, exponents):
-        codes = break_fp4_bytes(pairs.flatten(0, 1), torch.float32).view(*exponents.shape, method.group_size)
+        codes = break_fp4_bytes(pairs.flatten(0, 1), torch.float32).view(*exponents.shape, 32)
         return (codes * torch.exp2(exponents.float() - 127)[..., None]).flatten(-2)
 
     return [decode(pairs, exponents) for pairs, exponents in _codes_and_scales(layer)]
@@ -48,7 +50,7 @@ def _decode_nvfp4(method, layer):
     decoded = method.dequantize_weight(layer)
     if isinstance(decoded, tuple):
         return decoded
-    _, gate_ups, downs = zip(*decoded, strict=True)  # 0.35 gives a few experts at a time
+    _, gate_ups, downs = zip(*decoded, strict=True)  # 0.36 gives a few experts at a time
     return torch.cat(gate_ups), torch.cat(downs)
 
 
@@ -77,7 +79,11 @@ def install():
     for module in (nvfp4, modelopt):
         replace(module, select_nvfp4_moe_backend=lambda **_: (NvFp4MoeBackend.EMULATION, None))
     _serve_decoded(integer.CompressedTensorsWNA16MoEMethod, _decode_integer)
-    _serve_decoded(mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod, _decode_mxfp4)
+    if hasattr(any_mxfp4, "PackedMxfp4MoEMethod"):  # 0.36: W4A16's method, and the base of W4A4's
+        replace(any_mxfp4, select_mxfp4_moe_backend=lambda *_, **__: (Mxfp4MoeBackend.EMULATION, None))
+        _serve_decoded(any_mxfp4.PackedMxfp4MoEMethod, _decode_mxfp4)
+    else:
+        _serve_decoded(mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod, _decode_mxfp4)
     _serve_decoded(nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod, _decode_nvfp4)
     _serve_decoded(modelopt.ModelOptNvFp4FusedMoE, _decode_nvfp4)
     # ModelOpt's configs refuse F32 on behalf of the GPU kernels.
