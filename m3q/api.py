@@ -148,9 +148,8 @@ def serve_command(checkpoint: Place, **settings: Any) -> Result:
     """`m3q serve --print`."""
     asked = settings_of(ServeSettings, settings)
     from m3q.loaders.command import serve_command as run
-    from m3q.sizing.hardware import serving_gpus
 
-    command, notes = run(str(checkpoint), serving_gpus(asked.gpus), asked.cache, asked.rounding, asked.vllm_args)
+    command, notes = run(str(checkpoint), asked)
     return {"command": command, "notes": notes}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 import torch
@@ -59,6 +60,10 @@ def test_commands_run_in_the_order_shown(users_folder, page):
     for words in manual.commands(page):
         if words[0] == "vllm":  # tests/vllm gives these to vLLM's parser
             runs.verify(words[2])
+            # A tiny model splits over GPUs in its own way, so the page's split is passed on.
+            at = words.index("--tensor-parallel-size")
+            made = runs.command("serve", words[2], "--print", "--", *words[at : at + 2]).stdout
+            assert shlex.split(made)[3:] == [*words[3:at], *words[at + 2 :], *words[at : at + 2]]
             continue
         command, *rest = (STAND_INS.get(word, word) for word in words[words.index("m3q") + 1 :])
         if ONLY_PARSED & set(words):

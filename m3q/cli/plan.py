@@ -35,7 +35,7 @@ def plan(
     concurrency: flags.Concurrency = 1,
     cache: flags.CacheFlag = Cache.BF16,
     indexer_cache: flags.IndexerCache = None,
-    utilization: flags.Utilization = Budget.utilization,
+    utilization: flags.Utilization = None,
     vision: flags.Vision = False,
     dense_bits: flags.DenseBits = None,
     group_size: flags.GroupSize = None,
@@ -111,8 +111,12 @@ def _lines(found: dict[str, Any]) -> list[str]:
         f"  Memory   {on_gpu} GiB on the GPU (see --max-memory), {on_host} GiB on the host",
         "",
         *(f"Wrote {path}" for path in (found["output"], found["plot"]) if path),
+    ]
+    if not found["commands"]["quantize"]:
+        return [*lines, found["advice"]]
+    return [
+        *lines,
         f"Next: {found['commands']['quantize']}",
         *(["      (with the measured run's own data flags, to reuse its measuring pass)"] if found["curve"] else []),
         *(f"Then: {found['commands'][step]}" for step in ("convert", "serve")),
     ]
-    return lines

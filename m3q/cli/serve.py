@@ -26,8 +26,11 @@ def serve(
         ),
     ] = None,
     only_print: Annotated[bool, Option("--print", help="Show the command, and start nothing.")] = False,
-    gpus: Annotated[str | None, Option(help="How many GPUs to use, or which: 2x96GB.", show_default="all")] = None,
-    cache: Annotated[Cache, Option(help="For the KV and indexer caches. auto is fp8 if memory is short.")] = Cache.AUTO,
+    gpus: Annotated[
+        str | None,
+        Option(help="How many GPUs to use, or which: 2x96GB.", show_default="all here, or else the budget's"),
+    ] = None,
+    cache: Annotated[Cache, Option(help="For the KV and indexer caches. auto is the budget's, or bf16.")] = Cache.AUTO,
     bits: Annotated[float | None, Option(help="Round an unquantized or FP8 checkpoint on load, to this mean.")] = None,
     plan: Annotated[Path | None, Option(help="The same, with the widths of this plan file.")] = None,
     dense_bits: Annotated[int | None, Option(help="With --bits: as in quantize.")] = None,
@@ -35,7 +38,7 @@ def serve(
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Start `vllm serve` with the right settings for a checkpoint. It listens on 127.0.0.1 unless given --host."""
+    """Start `vllm serve` as a checkpoint was budgeted. It listens on 127.0.0.1 unless given --host."""
     vllm_args = list(words or ())
     checkpoint = vllm_args.pop(0) if vllm_args and not vllm_args[0].startswith("-") else None
     settings = options.flags_for(ServeSettings, locals())

@@ -5,14 +5,13 @@ from enum import StrEnum
 from pathlib import Path
 
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
-from m3q.configs.serve import Cache
-from m3q.configs.settings import Bytes, Tokens
+from m3q.configs.serve import ServingBudget
+from m3q.configs.settings import Bytes
 from m3q.errors import InputError
 
 DEFAULT_DENSE_BITS = 8
 DEFAULT_GROUP_SIZE = 128
 DEFAULT_CONTEXT = 32_768
-SERVING_FIELDS = ("gpus", "context", "concurrency", "cache", "indexer_cache", "utilization", "vision")
 
 
 class Mix(StrEnum):
@@ -21,18 +20,11 @@ class Mix(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class Budget(ServingBudget):
     """None leaves a setting to the plan file, or to its default. Every limit that is given holds."""
 
     bits: float | None = None
     size: Bytes | None = None
-    gpus: str | None = None
-    context: Tokens | None = None
-    concurrency: int = 1
-    cache: Cache = Cache.BF16
-    indexer_cache: Cache | None = None
-    utilization: float = 0.95
-    vision: bool = False
     dense_bits: int | None = None
     group_size: int | None = None
     mix: Mix | None = None
@@ -51,17 +43,12 @@ class Budget:
         ):
             if value is not None and value not in choices:
                 raise InputError(f"{flag} is {value}. Use {choices_text(choices)}.")
-        for flag, value in (("--size", self.size), ("--context", self.context), ("--concurrency", self.concurrency)):
-            if value is not None and value < 1:
-                raise InputError(f"{flag} is {value}. Give 1 or more.")
-        if Cache.AUTO in self.caches:
-            raise InputError("A budget needs the caches' type. Give bf16 or fp8, and not auto.")
-        if not 0 < self.utilization <= 1:
-            raise InputError(f"--utilization is {self.utilization}. Give a share of the GPUs' memory, such as 0.95.")
-        if self.gpus is None and (self.context or self.concurrency > 1):
-            raise InputError("--context and --concurrency say what the GPUs must hold. Add --gpus, such as 2x96GB.")
+        if self.size is not None and self.size < 1:
+            raise InputError(f"--size is {self.size}. Give 1 or more.")
+        ServingBudget.__post_init__(self)
+        if self.plan is None:
+            self.require_gpus_for_load()
 
-    @property
-    def caches(self) -> tuple[Cache, Cache]:
-        """For keys and values, and for the indexer's keys."""
-        return self.cache, self.indexer_cache or self.cache
+    def require_gpus_for_load(self) -> None:
+        if self.gpus is None and (self.context or (self.concurrency or 1) > 1):
+            raise InputError("--context and --concurrency say what the GPUs must hold. Add --gpus, such as 2x96GB.")

@@ -2,71 +2,108 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from m3q.errors import InputError
 
 GIB = 2**30
+DEFAULT_UTILIZATION = 0.95
+_SPARK_UTILIZATION = 0.9  # its operating system lives in the same memory
 _REPORTED_SHARE = 0.985  # of a card's label, which is in GiB whatever it says
-_COUNTED = re.compile(r"(?:(\d{1,4})\s*[x×*]\s*)?(.+?)(?:(?<!rt)[x×*]\s*(\d{1,4}))?")
+_FIRST_WITH_FP8, _SPARK = 8.9, 12.1
+_LONGEST_TEXT = 200
+_SPELLINGS = (r"(?P<count>\d{1,4})[x×*](?P<kind>.+)", r"(?P<kind>.+)[x×*](?P<count>\d{1,4})", r"(?P<kind>.+)")
+_SIZE = re.compile(r"(?P<number>\d{1,4}(?:\.\d+)?)(?P<unit>gb?|gib)(?:sm(?P<sm>\d{2,3}))?")
 # What nvidia-smi and price lists add to a name.
 _FILLER = re.compile(
-    r"[\s_-]+|nvidia|geforce|blackwell|sxm\d?|pcie|hbm\de?|max-q|server|workstation|edition|generation"
+    r"[\s_-]+|nvidia|geforce|rtx|dgx|blackwell|sxm\d?|pcie|hbm\de?|max-q|server|workstation|edition|generation"
 )
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     name: str
     label: int  # GB
     gib: float  # as CUDA reports it
-    has_fp8: bool = True
+    compute_capability: float
 
 
 # Where two have the same label, a bare size means the first. Only the H100 and H200 were measured.
 CARDS = (
-    Card("RTX-4090", 24, 23.5),
-    Card("RTX-5090", 32, 31.3),
-    Card("A100-40GB", 40, 39.3, has_fp8=False),
-    Card("L40S", 48, 44.3),
-    Card("RTX-6000-Ada", 48, 47.3),
-    Card("RTX-A6000", 48, 47.3, has_fp8=False),
-    Card("H100", 80, 79.1),
-    Card("A100", 80, 79.1, has_fp8=False),
-    Card("H100-NVL", 94, 93.0),
-    Card("RTX-PRO-6000", 96, 94.9),
-    Card("H200", 141, 139.8),
-    Card("B200", 180, 178.3),
-    Card("B300", 288, 267.6),
+    Card("RTX-4090", 24, 23.5, 8.9),
+    Card("RTX-3090", 24, 23.5, 8.6),
+    Card("RTX-5090", 32, 31.3, 12.0),
+    Card("A100-40GB", 40, 39.3, 8.0),
+    Card("L40S", 48, 44.3, 8.9),
+    Card("RTX-6000-Ada", 48, 47.3, 8.9),
+    Card("RTX-A6000", 48, 47.3, 8.6),
+    Card("H100", 80, 79.1, 9.0),
+    Card("A100", 80, 79.1, 8.0),
+    Card("H100-NVL", 94, 93.0, 9.0),
+    Card("RTX-PRO-6000", 96, 94.9, 12.0),
+    Card("DGX-Spark", 128, 119.6, _SPARK),
+    Card("GB10", 128, 119.6, _SPARK),
+    Card("H200", 141, 139.8, 9.0),
+    Card("B200", 180, 178.3, 10.0),
+    Card("B300", 288, 267.6, 10.3),
 )
 
 
 @dataclass(frozen=True)
 class Gpus:
+    """Some number of like GPUs. None stands for what is not known."""
+
     count: int
-    each_bytes: int | None = None  # None if it is not known
-    has_fp8: bool = False
+    each_bytes: int | None = None
+    compute_capability: float | None = None
     name: str = "GPU"
 
     def __str__(self) -> str:
         return f"{self.count} × {self.name}"
 
+    @property
+    def has_fp8(self) -> bool:
+        return (self.compute_capability or _FIRST_WITH_FP8) >= _FIRST_WITH_FP8
+
+    @property
+    def machines(self) -> int:
+        """A DGX Spark has one GPU. Any others are taken to share a machine."""
+        return self.count if self.compute_capability == _SPARK else 1
+
+    @property
+    def default_utilization(self) -> float:
+        return _SPARK_UTILIZATION if self.compute_capability == _SPARK else DEFAULT_UTILIZATION
+
+    @property
+    def spelled_out(self) -> str:
+        """Text that `parse` reads as these GPUs on any machine."""
+        capability = f"-sm{round(10 * self.compute_capability)}" if self.compute_capability else ""
+        return f"{self.count}x{(self.each_bytes or 0) / GIB + 0.005:.2f}GiB{capability}"
+
     @classmethod
     def parse(cls, text: str) -> "Gpus":
-        found = _COUNTED.fullmatch(text.strip().lower())
-        count = int(found[1] or found[3] or 1) if found and not (found[1] and found[3]) else 0
-        kind = _bare(found[2]) if found else ""
-        if count and (size := re.fullmatch(r"(\d{1,4}(?:\.\d+)?)(gb?|gib)", kind)) and float(size[1]):
-            alike = next((card for card in CARDS if card.label == float(size[1]) and size[2] != "gib"), None)
-            gib = alike.gib if alike else float(size[1]) * (1 if size[2] == "gib" else _REPORTED_SHARE)
-            name = f"{size[1]} {'GiB' if size[2] == 'gib' else 'GB'}"
-            return cls(count, int(gib * GIB), not alike or alike.has_fp8, name)
-        for card in CARDS if count else ():
-            if kind in (_bare(card.name), f"{_bare(card.name)}{card.label}gb"):
-                return cls(count, int(card.gib * GIB), card.has_fp8, card.name)
+        for spelling in _SPELLINGS if len(text) <= _LONGEST_TEXT else ():
+            found = re.fullmatch(spelling, _bare(text))
+            count = int(found.groupdict().get("count", 1)) if found else 0
+            if found and count and (gpus := cls._of_kind(count, found["kind"])):
+                return gpus
         raise InputError(
-            f"--gpus is {text!r}. Give a count and a size, such as 2x96GB; or auto; or a count and one of "
+            f"--gpus is {text!r:.80}. Give a count and a size, such as 2x96GB; or auto; or a count and one of "
             f"{', '.join(card.name for card in CARDS)}."
         )
+
+    @classmethod
+    def _of_kind(cls, count: int, kind: str) -> "Gpus | None":
+        if (size := _SIZE.fullmatch(kind)) and (number := float(size["number"])):
+            is_exact = size["unit"] == "gib"
+            alike = next((card for card in CARDS if card.label == number and not is_exact), None)
+            gib = alike.gib if alike else number * (1 if is_exact else _REPORTED_SHARE)
+            capability = int(size["sm"]) / 10 if size["sm"] else alike.compute_capability if alike else None
+            name = f"{size['number']} {'GiB' if is_exact else 'GB'}" + (f" sm{size['sm']}" if size["sm"] else "")
+            return cls(count, int(gib * GIB), capability, name)
+        for card in CARDS:
+            if kind in (_bare(card.name), f"{_bare(card.name)}{card.label}gb"):
+                return cls(count, int(card.gib * GIB), card.compute_capability, card.name)
+        return None
 
 
 def _bare(name: str) -> str:

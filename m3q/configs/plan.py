@@ -36,6 +36,7 @@ class Plan:
     dense_bits: int
     layers: Mapping[int, LayerWidths]
     dense_pins: Mapping[tuple[str, int], int] = field(default_factory=dict)  # by role and layer
+    serving: Mapping[str, Any] | None = None  # the budget that it was solved for
 
     @property
     def expert_bits(self) -> float:
@@ -54,7 +55,8 @@ class Plan:
             {"role": role, "layers": layer, "bits": bits} for (role, layer), bits in sorted(self.dense_pins.items())
         ]
         layers = {str(index): widths._asdict() for index, widths in sorted(self.layers.items())}
-        return {"group_size": self.group_size, "dense_bits": self.dense_bits, "pins": pins, "layers": layers}
+        serving = {"serving": self.serving} if self.serving else {}
+        return {"group_size": self.group_size, "dense_bits": self.dense_bits, **serving, "pins": pins, "layers": layers}
 
     def save(self, path: Path) -> None:
         PLAN_FORMAT.write(path, self.to_json())

@@ -2,28 +2,38 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import json5
+import pyjson5
 
-from m3q.configs.budget import SERVING_FIELDS, Budget, Mix
+from m3q.configs.budget import Mix
 from m3q.configs.plan import PLAN_FORMAT, LayerWidths
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
+from m3q.configs.serve import SERVING_FIELDS, ServingBudget
 from m3q.configs.settings import settings_of
-from m3q.configs.stored import require_fetched, require_shallow, require_small, too_deep
+from m3q.configs.stored import MAX_NESTING, require_fetched, require_small, too_deep
 from m3q.errors import InputError
 
 MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
+MAX_PINS = 50_000  # M2 has 31,744 widths to pin
 DENSE_ROLES = ("attention", "shared_expert", "dense_mlp")
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
 _DENSE_WIDTHS = (*WIDTHS, UNQUANTIZED)
 _KEYS = ("format", "version", "bits", "group_size", "dense_bits", "mix", "pins", "layers", "serving")
 _RUN = re.compile(r"\s*(\d{1,6})(?:\.0)?\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
+# The tokens of valid JSON5 that show which keys an object has: strings, comments, braces, colons and bare words.
+_TOKEN = re.compile(
+    r"""
+    "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
+    | //[^\n\r\u2028\u2029]* | /\*.*?\*/
+    | [{}:] | [^\s\ufeff{}\[\],:"'/]+
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,15 @@ class Extent:
     dense_layers: dict[str, Sequence[int]]  # by role
 
 
+class _Pin(NamedTuple):
+    """Sets of numbers are bit masks, so that a pin costs no more for covering every expert."""
+
+    part: str  # of the experts, or a dense role
+    layers: int
+    experts: int  # 1 for a dense role
+    bits: int
+
+
 @dataclass
 class PlanFile:
     bits: float | None = None
@@ -43,7 +62,7 @@ class PlanFile:
     pinned: dict[tuple[int, str, int], int] = field(default_factory=dict)  # by layer, part and expert
     dense_pins: dict[tuple[str, int], int] = field(default_factory=dict)
     mix: Mix | None = None
-    serving: Budget | None = None  # the GPUs that the solution must fit
+    serving: ServingBudget | None = None
     written_pins: list[Any] = field(default_factory=list)
     written_layers: dict[str, Any] = field(default_factory=dict)
 
@@ -63,64 +82,83 @@ class PlanFile:
         plan.written_layers, plan.written_pins = content.get("layers") or {}, content.get("pins") or []
         if not isinstance(plan.written_layers, dict) or not isinstance(plan.written_pins, list):
             raise InputError(f'{path} needs an object for "layers" and a list for "pins".')
+        if len(plan.written_layers) + len(plan.written_pins) > MAX_PINS:
+            raise InputError(
+                f'{path} has more than the limit of {MAX_PINS:,} pins. Join them in ranges, such as "3-9".'
+            )
+        reader, pins = _PinReader(extent), list[_Pin]()
         for key, entry in plan.written_layers.items():
-            for layer in _numbers(key, extent.moe_layers, f"{path}: layers"):
-                plan._add_layer(layer, entry, extent.experts, f"{path}: layer {layer}")
+            pins += reader.of_layers(key, entry, str(path))
         for number, pin in enumerate(plan.written_pins, 1):
-            plan._add_pin(pin, extent, f"{path}: pin {number}")
+            pins += reader.of_pin(pin, f"{path}: pin {number}")
+        plan._apply(pins, extent)
         return plan
 
-    def _add_layer(self, layer: int, entry: Any, experts: int, where: str) -> None:
+    def _apply(self, pins: Sequence[_Pin], extent: Extent) -> None:
+        """From the last pin back, so that each width is set once."""
+        layers = dict.fromkeys(LayerWidths._fields, extent.moe_layers) | extent.dense_layers
+        taken = {part: dict.fromkeys(numbers, 0) for part, numbers in layers.items()}
+        for pin in reversed(pins):
+            for layer, experts in taken[pin.part].items():
+                if pin.layers >> layer & 1 and (new := pin.experts & ~experts):
+                    taken[pin.part][layer] |= new
+                    if pin.part in DENSE_ROLES:
+                        self.dense_pins[pin.part, layer] = pin.bits
+                    else:
+                        self.pinned |= {(layer, pin.part, expert): pin.bits for expert in _members(new)}
+
+
+class _PinReader:
+    """Checks the entries of "layers" and "pins" against a model."""
+
+    def __init__(self, extent: Extent) -> None:
+        self.count, self.experts = extent.experts, _mask(range(extent.experts))
+        self.moe_layers = _mask(extent.moe_layers)
+        self.dense_layers = {role: _mask(layers) for role, layers in extent.dense_layers.items() if layers}
+
+    def of_layers(self, key: str, entry: Any, path: str) -> Iterator[_Pin]:
+        layers, where = _numbers(key, self.moe_layers, f"{path}: layers"), f"{path}: layer {key:.40}"
         entry = entry if isinstance(entry, dict) else dict.fromkeys(LayerWidths._fields, entry)
         for part, given in _fields(entry, LayerWidths._fields, where).items():
-            widths = given if isinstance(given, list) else [given] * experts
-            if len(widths) != experts:
-                raise InputError(f"{where}, {part} has {len(widths)} widths. Give {experts}, or one number for all.")
-            for expert, width in enumerate(widths):
-                self.pinned[layer, part, expert] = _choice(width, WIDTHS, f"{where}, {part}")
+            if not isinstance(given, list):
+                yield _Pin(part, layers, self.experts, _choice(given, WIDTHS, f"{where}, {part}"))
+                continue
+            if len(given) != self.count:
+                raise InputError(f"{where}, {part} has {len(given)} widths. Give {self.count}, or one number for all.")
+            widths = [_choice(width, WIDTHS, f"{where}, {part}") for width in given]
+            for bits in set(widths):
+                yield _Pin(part, layers, _mask(n for n, width in enumerate(widths) if width == bits), bits)
 
-    def _add_pin(self, written: Any, extent: Extent, where: str) -> None:
+    def of_pin(self, written: Any, where: str) -> list[_Pin]:
         pin = _fields(written, ("role", "layers", "experts", "bits"), where)
         role = _named(pin.get("role", "experts"), (*_EXPERT_ROLES, *DENSE_ROLES)) or ""
         if role in _EXPERT_ROLES:
-            layers = _numbers(pin.get("layers"), extent.moe_layers, f"{where}, layers")
-            experts = _numbers(pin.get("experts"), range(extent.experts), f"{where}, experts")
+            layers = _numbers(pin.get("layers"), self.moe_layers, f"{where}, layers")
+            experts = _numbers(pin.get("experts"), self.experts, f"{where}, experts")
             bits = _choice(pin.get("bits"), WIDTHS, f"{where}, bits")
-            self.pinned |= dict.fromkeys(product(layers, _EXPERT_ROLES[role], experts), bits)
-        elif extent.dense_layers.get(role) and "experts" not in pin:
-            layers = _numbers(pin.get("layers"), extent.dense_layers[role], f"{where}, layers")
-            self.dense_pins |= dict.fromkeys(
-                product([role], layers), _choice(pin.get("bits"), _DENSE_WIDTHS, f"{where}, bits")
-            )
-        else:
-            dense = ", ".join(name for name, layers in extent.dense_layers.items() if layers)
-            raise InputError(
-                f"{where} has the role {pin['role']!r:.40}. Use {', '.join(_EXPERT_ROLES)}; "
-                f'or, with no "experts", {dense}.'
-            )
+            return [_Pin(part, layers, experts, bits) for part in _EXPERT_ROLES[role]]
+        if role in self.dense_layers and "experts" not in pin:
+            layers = _numbers(pin.get("layers"), self.dense_layers[role], f"{where}, layers")
+            return [_Pin(role, layers, 1, _choice(pin.get("bits"), _DENSE_WIDTHS, f"{where}, bits"))]
+        raise InputError(
+            f"{where} has the role {pin['role']!r:.40}. Use {', '.join(_EXPERT_ROLES)}; "
+            f'or, with no "experts", {", ".join(self.dense_layers)}.'
+        )
 
 
 def _read(path: Path) -> dict[str, Any]:
     data = require_small(path, MAX_PLAN_BYTES).read_bytes()
     require_fetched(data, path)
-
-    def without_repeats(pairs: Any) -> dict[str, Any]:
-        if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise InputError(f"{path} has the key {twice[0]!r:.40} twice. Keep one.")
-        return dict(pairs)
-
     text = data.decode(json.detect_encoding(data), errors="replace")
     try:
-        try:  # json5 takes seconds over the widths that m3q writes for a real model
-            content = json.loads(text, object_pairs_hook=without_repeats)
-        except ValueError:
-            content = json5.loads(text, object_pairs_hook=without_repeats)
-    except RecursionError:
+        content = pyjson5.decode(text, maxdepth=MAX_NESTING)
+    except pyjson5.Json5NestingTooDeep:
         raise too_deep(str(path)) from None
-    except ValueError as error:
-        fault = str(error).replace("<string>:", "line ")
-        raise InputError(f"{path} does not parse ({fault}). Write JSON, with // before any comment.") from None
-    require_shallow([content], str(path))
+    except pyjson5.Json5DecoderException as error:
+        raise InputError(
+            f"{path} does not parse ({_fault(error.message, text)}). Write JSON, with // before any comment."
+        ) from None
+    _require_unique_keys(text, path)
     given = {_named(key, _KEYS): value for key, value in content.items()} if isinstance(content, dict) else {}
     version = _number(given.get("version", PLAN_FORMAT.version))
     # Before the keys, since a newer version may have others.
@@ -132,13 +170,43 @@ def _read(path: Path) -> dict[str, Any]:
     return _fields(content, _KEYS, str(path))
 
 
+def _fault(message: str, text: str) -> str:
+    """pyjson5's message, with a line for its offset and characters for its code points."""
+    found = re.search(r" near (\d+)", message)
+    if not found or not text.strip():
+        return message if text.strip() else "it is empty"
+    line = text.count("\n", 0, max(int(found[1]) - 1, 0)) + 1
+    plain = message.replace(found[0], "").replace("b'", "'")
+    return f"line {line}: " + re.sub(r"U\+([0-9a-f]{4,6})", lambda code: repr(chr(int(code[1], 16))), plain)
+
+
+def _require_unique_keys(text: str, path: Path) -> None:
+    """pyjson5 keeps the last of two equal keys, and has no hook. `text` must have parsed."""
+    objects: list[set[str]] = []
+    word = ""
+    for token in _TOKEN.findall(text):
+        if token == "{":
+            objects.append(set())
+        elif token == "}":
+            objects.pop()
+        elif token == ":":
+            (key,) = pyjson5.decode(f"{{{word}:0}}")
+            if key in objects[-1]:
+                raise InputError(f"{path} has the key {key!r:.40} twice. Keep one.")
+            objects[-1].add(key)
+        elif not token.startswith("/"):
+            word = token
+
+
 def _named(text: Any, known: Sequence[str]) -> str | None:
     """The name that is meant, in any letter case, with any separator, singular or plural."""
+    meant = _bare(str(text))
+    return next((name for name in known if _bare(name) == meant), None)
 
-    def bare(word: Any) -> str:
-        return re.sub(r"[\s_+-]+", "", str(word).lower()).removesuffix("s")
 
-    return next((name for name in known if bare(name) == bare(text)), None)
+@lru_cache(256)
+def _bare(word: str) -> str:
+    return re.sub(r"[\s_+-]+", "", word.lower()).removesuffix("s")
 
 
 def _fields(entry: Any, known: Sequence[str], where: str) -> dict[str, Any]:
@@ -161,10 +229,10 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _serving(entry: Any, where: str) -> Budget:
+def _serving(entry: Any, where: str) -> ServingBudget:
     given = _fields(entry, SERVING_FIELDS, where)
     try:
-        return settings_of(Budget, given)
+        return settings_of(ServingBudget, given)
     except InputError as error:
         raise InputError(f"{where} does not work as the flags of the same names. {error}") from error
 
@@ -181,18 +249,29 @@ def _choice(value: Any, choices: tuple[int, ...], where: str) -> int:
     return int(number)
 
 
-def _numbers(given: Any, allowed: Sequence[int], where: str) -> Sequence[int]:
-    """From 7, "3-9, 12" or a list of those. None, or "all", is all."""
+def _numbers(given: Any, allowed: int, where: str) -> int:
+    """The mask for 7, "3-9, 12" or a list of those. None, or "all", is all that `allowed` has."""
     if given is None or _named(given, ["all"]):
         return allowed
-    numbers: list[int] = []
+    mask = 0
     for item in ",".join(map(str, given if isinstance(given, list) else [given])).split(","):
         found = _RUN.fullmatch(item)
-        run = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
-        if not run or not all(number in allowed for number in run):
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+        run = (2 << last) - (1 << first) if first <= last < allowed.bit_length() else 0
+        if not run or run & ~allowed:
             raise InputError(
-                f"{where} has {item.strip()!r:.40}, and this model has {allowed[0]}-{allowed[-1]} there. "
-                "Was the plan made for another model?"
+                f"{where} has {item.strip()!r:.40}, and this model has {min(_members(allowed))}-"
+                f"{max(_members(allowed))} there. Was the plan made for another model?"
             )
-        numbers += run
-    return numbers
+        mask |= run
+    return mask
+
+
+def _mask(numbers: Iterable[int]) -> int:
+    return sum(1 << number for number in numbers)
+
+
+def _members(mask: int) -> Iterator[int]:
+    while mask:
+        yield (lowest := mask & -mask).bit_length() - 1
+        mask ^= lowest

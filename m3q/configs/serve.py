@@ -1,12 +1,15 @@
-"""What the user asks of `serve`."""
+"""How a model is to be served: the budget that is stored with it, and what the user asks of `serve`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from m3q.configs.settings import Words
+from m3q.configs.gpus import Gpus
+from m3q.configs.settings import Tokens, Words, settings_of
 from m3q.errors import InputError
+
+_MOST_REQUESTS = 2**16
 
 
 class Cache(StrEnum):
@@ -16,9 +19,72 @@ class Cache(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServingBudget:
+    """The GPUs that are to serve a model, and their load. None leaves a setting to a plan file, or to its default."""
+
+    gpus: str | None = None
+    context: Tokens | None = None
+    concurrency: int | None = None
+    cache: Cache | None = None
+    indexer_cache: Cache | None = None
+    utilization: float | None = None
+    vision: bool = False
+
+    def __post_init__(self) -> None:
+        if self.context is not None and self.context < 1:
+            raise InputError(f"--context is {self.context}. Give 1 or more.")
+        if self.concurrency is not None and not 1 <= self.concurrency <= _MOST_REQUESTS:
+            raise InputError(f"--concurrency is {self.concurrency}. Give 1 or more, up to {_MOST_REQUESTS:,}.")
+        if Cache.AUTO in self.caches:
+            raise InputError("A budget needs the caches' type. Give bf16 or fp8, and not auto.")
+        if self.utilization is not None and not 0 < self.utilization <= 1:
+            raise InputError(f"--utilization is {self.utilization}. Give a share of the GPUs' memory, such as 0.95.")
+
+    @classmethod
+    def stored(cls, entry: Any, where: str) -> "ServingBudget":
+        """Read a manifest's `serving`. Anyone may have written it, so only checked values reach a command."""
+        try:
+            if not isinstance(entry, dict | None):
+                raise InputError("It must be an object.")
+            budget = settings_of(cls, entry or {})
+            if budget.gpus is not None:
+                budget.require_usable_caches(Gpus.parse(budget.gpus))
+        except (InputError, OverflowError) as error:
+            raise InputError(
+                f'{where} is damaged, in its serving budget. {error!s:.300} Restore it, or set "serving" to null.'
+            ) from error
+        return budget
+
+    @property
+    def caches(self) -> tuple[Cache, Cache]:
+        """For keys and values, and for the indexer's keys."""
+        return self.cache or Cache.BF16, self.indexer_cache or self.cache or Cache.BF16
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The serving settings that are not left open."""
+        return {name: value for name in SERVING_FIELDS if (value := getattr(self, name))}
+
+    def to_json(self) -> dict[str, Any]:
+        settled = {"concurrency": self.concurrency or 1, "cache": self.caches[0].value}
+        return asdict(ServingBudget(**self.given)) | settled
+
+    def require_usable_caches(self, gpus: Gpus) -> None:
+        if Cache.FP8 in self.caches and not gpus.has_fp8:
+            flag = "--cache" if self.cache is Cache.FP8 else "--indexer-cache"
+            raise InputError(
+                f"{gpus.name} has no FP8 (its compute capability is {gpus.compute_capability}), so it cannot hold "
+                f"an FP8 cache. Use {flag} bf16."
+            )
+
+
+SERVING_FIELDS = tuple(field.name for field in fields(ServingBudget))
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServeSettings:
     gpus: str | None = None
-    cache: Cache = Cache.AUTO
+    cache: Cache = Cache.AUTO  # the budget's
     bits: float | None = None
     plan: Path | None = None
     dense_bits: int | None = None

@@ -1,72 +1,98 @@
-"""The `vllm serve` command for a checkpoint, on the GPUs at hand."""
+"""`m3q serve`'s command: a checkpoint's options for the GPUs at hand, merged with the user's own."""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from m3q.checkpoint.reader import read_config
 from m3q.checkpoint.source import Source
-from m3q.configs.auto_round import AUTO_ROUND, MIXED
+from m3q.configs.auto_round import MIXED
 from m3q.configs.gpus import Gpus
-from m3q.configs.serve import Cache
-from m3q.configs.units import size_text
+from m3q.configs.manifest import MANIFEST_FILE, Manifest
+from m3q.configs.plan_file import PlanFile
+from m3q.configs.serve import Cache, ServeSettings, ServingBudget
 from m3q.errors import InputError
 from m3q.loaders.preflight import servable_survey
 from m3q.loaders.served_model import SETTINGS_KEY, ServedModel, plan_from
-from m3q.models.inventory import quantization_section
-from m3q.sizing.build import Blueprint, Build
-from m3q.sizing.layout import Layout
-from m3q.sizing.options import LOOPBACK, cache_options
+from m3q.models.planned import extent_of
+from m3q.models.survey import Survey
+from m3q.sizing.build import Build
+from m3q.sizing.command import Served, serve_options
+from m3q.sizing.hardware import serving_gpus
 
-_TIGHT = 0.8  # of the GPUs' memory in weights. vLLM uses about 0.9 in all, so this leaves the caches a tenth.
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size"}
 _SHORT_FLAGS |= {"-ep": "--enable-expert-parallel", "-q": "--quantization", "-ac": "--attention-config"}
+_SHORT_FLAGS |= {"-n": "--nnodes"}
 _PARALLEL_SIZES = {"--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"}
+_BEYOND_THE_ESTIMATE = {"--cpu-offload-gb", "--data-parallel-size", "--kv-cache-memory-bytes"}
 
 
-def serve_command(
-    name: str, gpus: Gpus, cache: Cache, rounding: Mapping[str, Any], passed: Sequence[str]
-) -> tuple[list[str], list[str]]:
-    """The command, and notes on it. `rounding` has the settings for rounding on load. What is `passed` wins."""
-    source = Source.locate(name)
-    config = read_config(source.folder)
-    survey, options, notes = servable_survey(name, config, source.specs()), [LOOPBACK], []
-    has_plugin = bool(rounding) or quantization_section(config).get("quant_method") in (AUTO_ROUND, MIXED)
-    build = Build.stored(survey)
+def serve_command(name: str, settings: ServeSettings) -> tuple[list[str], list[str]]:
+    """The command, and notes on it. Each of the user's `vllm_args` replaces m3q's option of that name."""
+    source, given = Source.locate(name), _given_options(settings.vllm_args)
+    survey = Survey.open(source)
+    survey = servable_survey(name, survey.config, survey.specs)
+    served, budget = Served.of(survey), _budget(source, survey, settings, given)
+    if rounding := settings.rounding:
+        if any(flag.startswith("--additional-config") for flag in given):
+            raise InputError(
+                f'--additional-config would replace the widths. Put "{SETTINGS_KEY}": {json.dumps(rounding)} in it.'
+            )
+        ServedModel.of(survey.config, rounding)  # it refuses what the plugin would
+        served = replace(
+            served, build=Build.planned(served.build.model, plan_from(rounding, survey.config)), has_plugin=True
+        )
+
+    options, notes = serve_options(served, budget, _gpus(settings, budget, given))
     if rounding:
-        ServedModel.of(config, rounding)  # it refuses what the plugin would
-        build = Build.planned(Blueprint.of(config), plan_from(rounding, config))
         options += [("--quantization", MIXED), ("--additional-config", json.dumps({SETTINGS_KEY: rounding}))]
         notes.append("This is plain rounding, to try the size. `m3q quantize` loses much less at the same size.")
     if source.revision:
         options.append(("--revision", source.revision))
+    replaced = _replaced_flags(given)
+    kept = (option for option in options if not {_flag(option[0]), option[0].partition(".")[0]} & replaced)
+    return ["vllm", "serve", source.name, *(word for option in kept for word in option), *settings.vllm_args], notes
 
-    given = _given_options(passed)
-    if rounding and any(flag.startswith("--additional-config") for flag in given):
-        raise InputError(
-            f'--additional-config would replace the widths. Put "{SETTINGS_KEY}": {json.dumps(rounding)} in it.'
-        )
+
+def _budget(source: Source, survey: Survey, settings: ServeSettings, given: Mapping[str, str]) -> ServingBudget:
+    """The plan file's or else the checkpoint's, with what this command line changes."""
+    budget = PlanFile.load(settings.plan, extent_of(survey.architecture)).serving if settings.plan else None
+    if not budget:
+        manifest = Manifest.of(source.folder)
+        budget = ServingBudget.stored(manifest and manifest.serving, str(source.folder / MANIFEST_FILE))
+    if settings.cache is not Cache.AUTO:
+        budget = replace(budget, cache=settings.cache, indexer_cache=settings.cache)
+    if dtype := given.get("--kv-cache-dtype"):
+        budget = replace(budget, cache=Cache.FP8 if "fp8" in dtype else Cache.BF16, indexer_cache=budget.caches[1])
+    if share := given.get("--gpu-memory-utilization"):
+        try:
+            budget = replace(budget, utilization=float(share))
+        except (ValueError, InputError) as error:
+            raise InputError(f"--gpu-memory-utilization is {share!r}. Give a share, such as 0.95.") from error
+    return budget
+
+
+def _gpus(settings: ServeSettings, budget: ServingBudget, given: Mapping[str, str]) -> Gpus | None:
+    """None leaves them to the budget."""
+    gpus = serving_gpus(settings.gpus, budget.gpus)
+    if not given.keys() & (_PARALLEL_SIZES | _BEYOND_THE_ESTIMATE):
+        return gpus
+    gpus = gpus or (Gpus.parse(budget.gpus) if budget.gpus else Gpus(1))
     if sizes := [int(given[flag]) for flag in _PARALLEL_SIZES if given.get(flag, "").isdecimal()]:
-        gpus = replace(gpus, count=math.prod(sizes))
-    else:
-        options += Layout.choose(build, gpus.count, has_plugin).options
-    size, memory = build.total_bytes, gpus.count * (gpus.each_bytes or math.inf)
-    if size > memory:
-        notes.append(f"{size_text(size)} of weights will not fit in {size_text(memory)} of GPU memory.")
-    if cache is Cache.AUTO and gpus.has_fp8 and size > _TIGHT * memory:
-        cache = Cache.FP8
-        notes.append("The weights leave little room, so the caches are FP8. --cache bf16 keeps them exact.")
-    options += cache_options(survey.architecture, (cache, cache))
-    options += survey.family.serve_options(has_tower=bool(survey.vision_tensors))
-    words = [
-        word
-        for option in options
-        if not {_flag(option[0]), option[0].partition(".")[0]} & given.keys()
-        for word in option
-    ]
-    return ["vllm", "serve", source.name, *words, *passed], notes
+        gpus = replace(gpus, count=math.prod(sizes) or 1)
+    return replace(gpus, each_bytes=None) if given.keys() & _BEYOND_THE_ESTIMATE else gpus
+
+
+def _replaced_flags(given: Mapping[str, str]) -> set[str]:
+    """Those that the user gave, and those that would contradict them."""
+    replaced = set(given)
+    if replaced & _PARALLEL_SIZES:
+        replaced |= {*_PARALLEL_SIZES, "--enable-expert-parallel"}
+    if "--attention-config.backend" in given or '"backend"' in given.get("--attention-config", ""):
+        replaced.add("--attention-backend")
+    if given.get("--distributed-executor-backend") == "ray":
+        replaced.add("--nnodes")
+    return replaced
 
 
 def _given_options(passed: Sequence[str]) -> dict[str, str]:

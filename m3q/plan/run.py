@@ -7,17 +7,16 @@ from typing import Any
 
 from m3q.checkpoint.reader import read_config
 from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import require_outside
 from m3q.configs.budget import Budget
 from m3q.configs.manifest import Manifest
-from m3q.configs.plan import PLAN_FORMAT
 from m3q.configs.progress import Progress
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4
 from m3q.errors import InputError
 from m3q.models.roles import MXFP8_KINDS
 from m3q.plan.curve import find_costs, loss_curve, save_plot
+from m3q.plan.files import is_replaceable, remember, require_writable, save_open_plan
 from m3q.plan.forecast import quantizing_needs
-from m3q.plan.next_steps import commands, save_open_plan
+from m3q.plan.next_steps import commands, missing_original, planned_options
 from m3q.sizing.advice import shortfall
 from m3q.sizing.build import Build
 from m3q.sizing.problem import Problem
@@ -34,7 +33,8 @@ def plan(
     if manifest and not budget.group_size and not budget.plan:  # its measurement holds for its own
         budget = replace(budget, group_size=manifest.group_size)
     problem = Problem.of(config, budget)
-    _require_writable(output, plot, source)
+    problem = replace(problem, model=replace(problem.model, source_bytes=original.get("total_bytes")))
+    require_writable(output, plot, source)
     for note in problem.notes:
         progress.say(note)
     costs = find_costs(measurement, source, problem, progress)
@@ -49,41 +49,36 @@ def plan(
         chosen.save(output)
     elif output:
         save_open_plan(output, problem, chosen)
-    if not plot and output and not output.with_suffix(".svg").exists():
-        plot = output.with_suffix(".svg") if curve else None
+    if not plot and output and curve and output.suffix.lower() != ".svg" and is_replaceable(output.with_suffix(".svg")):
+        plot = output.with_suffix(".svg")
     if plot and curve and loss is not None:
         save_plot(plot, curve, build.total_bytes, loss)
+    for path in filter(None, (output, plot)):
+        remember(path)
+
+    serving, obstacle = planned_options(problem, build), missing_original(source, config, manifest)
+    for note in serving.notes if fit["fits"] else ():
+        progress.say(note)
+    steps = commands(problem, build, original, output, serving.flags)
     return {
         "source": original.get("name"),
         **fit,
         "expert_bits": chosen.expert_bits,
         "bits": problem.bits,
-        "advice": None if fit["fits"] else shortfall(problem),
+        "advice": obstacle if fit["fits"] else shortfall(problem),
         "widths": chosen.width_shares(),
-        "gpus": problem.gpus and {**asdict(problem.gpus), **asdict(problem.load)},
+        "gpus": problem.gpus and {**asdict(problem.gpus), "has_fp8": problem.gpus.has_fp8, **asdict(problem.load)},
+        "source_fits": problem.source_fits,
         "alternatives": _alternatives(problem),
-        "quantizing": quantizing_needs(build, config, original.get("total_bytes")),
+        "quantizing": quantizing_needs(build, problem.source_bytes),
         "predicted_loss": loss,
         "curve": curve,
         "estimates": ["each_gpu", "quantizing", "predicted_loss", "curve"],
         "output": output and str(output),
         "plot": plot and str(plot),
-        **commands(problem, build, original, output),
+        "commands": dict.fromkeys(steps) if obstacle else steps,
+        "serve_flags": serving.flags,
     }
-
-
-def _require_writable(path: Path | None, plot: Path | None, source: Source) -> None:
-    for each in filter(None, (path, plot)):
-        require_outside(each, source.folder)
-    if plot and plot.suffix.lower() != ".svg":
-        raise InputError(f"--plot writes SVG, and is {plot}. End the name in .svg.")
-    if path and path.exists():
-        try:
-            PLAN_FORMAT.read(path)
-        except InputError as error:
-            raise InputError(
-                f"{path} is there already, and is not a plan that m3q can replace. Name another."
-            ) from error
 
 
 def _fit(problem: Problem, build: Build) -> dict[str, Any]:

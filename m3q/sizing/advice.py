@@ -5,9 +5,8 @@ from dataclasses import replace
 from m3q.configs.gpus import GIB
 from m3q.configs.serve import Cache
 from m3q.configs.units import size_text
+from m3q.sizing.layout import larger_counts
 from m3q.sizing.problem import Problem
-
-_GPU_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
 def shortfall(problem: Problem) -> str:
@@ -27,11 +26,11 @@ def shortfall(problem: Problem) -> str:
         ways.append(f"--size {size_text(build.total_bytes, up=True).replace(' ', '')}")
     else:
         fault = f"is {-share.spare_bytes / GIB:.1f} GiB too large for each of {gpus}"
-        if (context := share.cache_tokens // budget.concurrency // 128 * 128) and helps(context=context):
+        if (context := share.cache_tokens // problem.load.concurrency // 128 * 128) and helps(context=context):
             ways.append(f"--context {context}")
         if gpus.has_fp8 and helps(cache=Cache.FP8, indexer_cache=None):
             ways.append("--cache fp8")
-        more = (replace(problem, gpus=replace(gpus, count=count)) for count in _GPU_COUNTS if count > gpus.count)
+        more = (replace(problem, gpus=replace(gpus, count=count)) for count in larger_counts(gpus.count))
         if enough := next((each.gpus for each in more if each.fits(build)), None):
             ways.append(str(enough))
     advice = f"It would fit with {', or '.join(ways)}." if ways else "It needs GPUs with more memory."

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from m3q.configs.plan import Plan
-from m3q.configs.scheme import PLAIN, Number, Scheme
+from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, PLAIN, Number, Scheme
 from m3q.models.architecture import Architecture, section
 from m3q.models.family import Family
+from m3q.models.inventory import quantization_section
 from m3q.models.planned import dense_schemes
 from m3q.models.roles import DENSE_KINDS, Kind, Role
 from m3q.models.survey import Survey
@@ -17,6 +18,7 @@ from m3q.models.table import served_family
 
 _NVFP4_SCALARS = 8  # a global scale and an input scale, for each matrix
 _ROUNDED = DENSE_KINDS | {Kind.EXPERT}
+_FP8_METHODS = {"fp8": Scheme(8, 128, Number.BLOCK_FP8), "mxfp8": MXFP8}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Blueprint:
     architecture: Architecture
     plain_bytes: int  # of an unquantized number
     tower_numbers: int
+    source_schemes: tuple[Scheme, Scheme]  # of the experts and of the dense matrices, as the config declares them
+    source_bytes: int | None = None  # if headers or a manifest have told
     unforeseen_bytes: int = 0  # which only the headers show: a draft model, or tensors in a wider type
 
     @classmethod
@@ -41,7 +45,7 @@ class Blueprint:
         vision = family.vision if "vision_config" in config else None
         has_tower = vision and family.serving.model_class != vision.text_only_class
         tower = sum(map(math.prod, vision.shapes(config).values())) if vision and has_tower else 0
-        return cls(family, family.architecture(config), 4 if dtypes else 2, tower)
+        return cls(family, family.architecture(config), 4 if dtypes else 2, tower, _declared_schemes(config))
 
     @classmethod
     def surveyed(cls, survey: Survey) -> "Blueprint":
@@ -51,7 +55,17 @@ class Blueprint:
         real = sum(survey.bytes_of(w) if w.scheme == PLAIN else 2 * math.prod(w.shape) for w in kept.values())
         real += sum(survey.specs[name].nbytes for name in survey.inventory.passengers)
         expected = sum(foreseen.weight_bytes(role) for role in kept if role in model.architecture.other_shapes)
-        return replace(model, unforeseen_bytes=round(real - expected - model.tower_numbers * model.plain_bytes))
+        unforeseen = round(real - expected - model.tower_numbers * model.plain_bytes)
+        return replace(model, source_bytes=survey.total_bytes, unforeseen_bytes=unforeseen)
+
+
+def _declared_schemes(config: Mapping[str, Any]) -> tuple[Scheme, Scheme]:
+    """Near enough for a size. Each dialect names an FP4 format in a place of its own."""
+    declared = quantization_section(config)
+    dense, text = _FP8_METHODS.get(str(declared.get("quant_method")), PLAIN), str(declared).lower()
+    if "moe_quant_algo" in declared or "nvfp4" in text:
+        return NVFP4, dense
+    return MXFP4 if "mxfp4" in text else dense, dense
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,12 @@ class Build:
         shapes = model.architecture.layer_shapes
         others = {role: by_kind[role.kind] for role, shape in shapes.items() if role.kind in by_kind and shape[1:]}
         return cls(model, experts, dict.fromkeys(model.architecture.moe_layers, experts.bits), others)
+
+    @classmethod
+    def source(cls, model: Blueprint) -> "Build":
+        """As it is before m3q rounds it."""
+        experts, dense = model.source_schemes
+        return cls.uniform(model, experts, dict.fromkeys(DENSE_KINDS, dense))
 
     @classmethod
     def stored(cls, survey: Survey) -> "Build":

@@ -1,33 +1,42 @@
 """This machine's GPUs."""
 
+from dataclasses import replace
+
 import torch
 
 from m3q.configs.gpus import Gpus
 from m3q.errors import InputError
 
-_FIRST_WITH_FP8 = (8, 9)
+_LONGEST_COUNT = 3  # digits: 4090 is a card
 
 
-def visible_gpus(count: int | None = None) -> Gpus:
-    """`count` may be more than are here, for a command that is to run elsewhere."""
+def visible_gpus(count: int | None = None) -> Gpus | None:
+    """The first `count` GPUs here, or all of them. None if there are not so many."""
     visible = torch.cuda.device_count()
     if not visible or (count or 0) > visible:
-        return Gpus(count or 1)
+        return None
     cards = [torch.cuda.get_device_properties(number) for number in range(count or visible)]
     smallest = min(cards, key=lambda card: card.total_memory)
-    has_fp8 = all((card.major, card.minor) >= _FIRST_WITH_FP8 for card in cards)
-    return Gpus(len(cards), smallest.total_memory, has_fp8, smallest.name)
+    capabilities = [(10 * card.major + card.minor) / 10 for card in cards]
+    # The oldest card decides what can run, unless a newer one needs its own attention back end.
+    is_mixed = min(capabilities) < 12 <= max(capabilities)
+    return Gpus(len(cards), smallest.total_memory, None if is_mixed else min(capabilities), smallest.name)
+
+
+def is_auto(text: str) -> bool:
+    return text.strip().lower() == "auto"
 
 
 def named_gpus(text: str) -> Gpus:
-    gpus = visible_gpus() if text.strip().lower() == "auto" else Gpus.parse(text)
-    if gpus.each_bytes is None:
-        raise InputError("--gpus is auto, and torch sees no GPU here. Name those that will serve, such as 2x96GB.")
-    return gpus
+    if gpus := visible_gpus() if is_auto(text) else Gpus.parse(text):
+        return gpus
+    raise InputError("--gpus is auto, and torch sees no GPU here. Name those that will serve, such as 2x96GB.")
 
 
-def serving_gpus(text: str | None) -> Gpus:
-    """All that are here, so many of them, or those that are named."""
-    if text is None or text.strip().isdecimal():
-        return visible_gpus(int(text) if text else None)
-    return named_gpus(text)
+def serving_gpus(text: str | None, budgeted: str | None) -> Gpus | None:
+    """The GPUs that `serve --gpus` means. A count that is not here is of the budget's cards, if there is a budget."""
+    if text is None:
+        return visible_gpus()
+    if not (text := text.strip()).isdecimal() or len(text) > _LONGEST_COUNT:
+        return named_gpus(text)
+    return visible_gpus(int(text)) or replace(Gpus.parse(budgeted) if budgeted else Gpus(1), count=int(text))

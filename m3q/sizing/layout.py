@@ -8,6 +8,12 @@ from m3q.models.roles import DOWN
 from m3q.sizing.build import Build
 
 _KERNEL_STEP = 128
+_GPU_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+
+def larger_counts(count: int) -> list[int]:
+    """The usual numbers of GPUs above `count`."""
+    return [each for each in _GPU_COUNTS if each > count]
 
 
 @dataclass(frozen=True)

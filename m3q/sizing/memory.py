@@ -1,7 +1,7 @@
 """What serving takes of each GPU. docs/plan.md says what each part was checked against."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from m3q.configs.gpus import GIB
 from m3q.configs.serve import Cache
@@ -13,7 +13,7 @@ BATCHED_TOKENS = 2048  # the serve command sets it, since the activations grow w
 # CUDA, NCCL and activations, as they are implied by the figures of the published 3.2-bit M3 in eager mode.
 EAGER_OVERHEAD = 1.25 * GIB
 _GRAPHS, _TOWER_ACTIVATIONS = 1.0 * GIB, 1.5 * GIB  # assumed
-_NUMBER_BYTES = {Cache.AUTO: 2, Cache.BF16: 2, Cache.FP8: 1}
+_NUMBER_BYTES = {Cache.BF16: 2, Cache.FP8: 1}
 _DEFAULT_BLOCK = 64
 
 
@@ -40,7 +40,9 @@ class Share:
 
 
 def fullest_share(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Share:
-    return min(_shares(build, layout, load, usable_bytes), key=lambda share: share.spare_bytes)
+    shares = list(stage_shares(build, layout, load, usable_bytes))
+    fullest = min(shares, key=lambda share: share.spare_bytes)
+    return replace(fullest, cache_tokens=min(share.cache_tokens for share in shares))
 
 
 def token_numbers(build: Build, layout: Layout, layers: range) -> tuple[int, int]:
@@ -50,7 +52,8 @@ def token_numbers(build: Build, layout: Layout, layers: range) -> tuple[int, int
     return sum(kv for kv, _ in numbers) // min(layout.tensor, architecture.kv_heads), sum(index for _, index in numbers)
 
 
-def _shares(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Iterator[Share]:
+def stage_shares(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Iterator[Share]:
+    """Of one GPU in each stage of the pipeline."""
     architecture = build.model.architecture
     block = architecture.indexer.block_size if architecture.indexer else _DEFAULT_BLOCK
     tokens = (load.concurrency * -(-load.context // block) + 1) * block  # vLLM keeps one block empty

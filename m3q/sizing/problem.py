@@ -1,26 +1,26 @@
 """A budget made definite for one model: the most bits that it allows, and the plan that spends them best."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, SERVING_FIELDS, Budget, Mix
+from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Budget, Mix
 from m3q.configs.gpus import Gpus
 from m3q.configs.measurement import LayerCosts
-from m3q.configs.plan import Plan
+from m3q.configs.plan import LayerWidths, Plan
 from m3q.configs.plan_file import PlanFile
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS
-from m3q.configs.serve import Cache
+from m3q.configs.serve import ServingBudget
 from m3q.errors import InputError
 from m3q.models.planned import dense_schemes, extent_of
 from m3q.models.roles import Kind
 from m3q.sizing.build import Blueprint, Build
-from m3q.sizing.hardware import named_gpus
+from m3q.sizing.hardware import is_auto, named_gpus
 from m3q.sizing.layout import Layout
-from m3q.sizing.memory import Load, Share, fullest_share
-from m3q.sizing.solve import even_costs, least_bits, solve
+from m3q.sizing.memory import Load, Share, fullest_share, stage_shares
+from m3q.sizing.solve import Pins, even_costs, least_bits, solve
 
 _STEP = 1000  # a derived ceiling is a whole number of thousandths of a bit
 
@@ -38,10 +38,15 @@ class Problem:
         if not model.architecture.moe_layers:
             raise InputError("config.json describes no layer with experts, so there is nothing to quantize.")
         file = PlanFile.load(budget.plan, extent_of(model.architecture)) if budget.plan else PlanFile()
-        if file.serving and budget.gpus is None:
-            serving = {name: getattr(file.serving, name) for name in SERVING_FIELDS}
-            budget = replace(budget, bits=budget.bits or (None if budget.size else file.bits), **serving)
-        problem = cls(model, budget, file, named_gpus(budget.gpus) if budget.gpus is not None else None)
+        if file.serving:
+            if file.serving.gpus and budget.gpus is None and not budget.size:  # other GPUs would get their own ceiling
+                budget = replace(budget, bits=budget.bits or file.bits)
+            budget = replace(budget, **file.serving.given | budget.given)
+        budget.require_gpus_for_load()
+        gpus = None if budget.gpus is None else named_gpus(budget.gpus)
+        if gpus and is_auto(budget.gpus or ""):  # it would mean other GPUs on another machine
+            budget = replace(budget, gpus=gpus.spelled_out)
+        problem = cls(model, budget, file, gpus)
         problem._require_consistent()
         problem._require_packable()
         return problem
@@ -65,11 +70,32 @@ class Problem:
         return dict.fromkeys(self._beside_indexer if is_open else (), UNQUANTIZED) | self.file.dense_pins
 
     @property
-    def notes(self) -> list[str]:
+    def needs_plugin(self) -> bool:
         widths = {self.dense_pins.get(key, self.dense_bits) for key in self._beside_indexer}
-        if widths - {UNQUANTIZED}:
-            return ["warning: With attention packed beside the indexer, even --mix layer needs m3q's vLLM plugin."]
-        return ["Attention beside the indexer stays unquantized, so that vLLM needs no plugin."] * len(widths)
+        return self.mix is Mix.EXPERT or bool(widths - {UNQUANTIZED})
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self._beside_indexer and self.needs_plugin:
+            notes.append("warning: With attention packed beside the indexer, even --mix layer needs m3q's vLLM plugin.")
+        elif self._beside_indexer:
+            notes.append("Attention beside the indexer stays unquantized, so that vLLM needs no plugin.")
+        if self.source_fits:
+            notes.append(f"The source fits {self.gpus} as it is, so `m3q serve` can run it with nothing lost.")
+        return notes
+
+    @property
+    def source_bytes(self) -> int:
+        return self.model.source_bytes or Build.source(self.model).total_bytes
+
+    @property
+    def source_fits(self) -> bool:
+        """Whether the GPUs are the only limit, and hold the source unquantized."""
+        source = Build.source(self.model)
+        is_only_limit = self.gpus and not (self.budget.bits or self.budget.size or self.is_settled)
+        # Planning from an output, the config is not the source's.
+        return bool(is_only_limit) and source.total_bytes >= 0.99 * self.source_bytes and self.fits(source)
 
     @property
     def _beside_indexer(self) -> list[tuple[str, int]]:
@@ -97,36 +123,47 @@ class Problem:
 
     @cached_property
     def most_bits(self) -> float | None:
+        """The widest mean that fits. It stops at the source's size, since a larger copy would be no better."""
         low, high = math.ceil(self.least_bits * _STEP), WIDTHS[-1] * _STEP
         if not self.fits(self.at(low / _STEP)):
             return None
         while low < high:
             middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.fits(self.at(middle / _STEP)) else (low, middle - 1)
+            build = self.at(middle / _STEP)
+            is_allowed = self.fits(build) and build.total_bytes < self.source_bytes
+            low, high = (middle, high) if is_allowed else (low, middle - 1)
         return low / _STEP
 
     @property
     def serving(self) -> dict[str, Any] | None:
-        """The manifest's `serving`: the budget's GPUs and load, as JSON."""
-        return {name: getattr(self.budget, name) for name in SERVING_FIELDS} if self.gpus else None
+        """The serving budget as a manifest and a plan file store it. None if nothing was asked."""
+        budget = replace(self.budget, context=self.load.context) if self.gpus else self.budget
+        stored = budget.to_json()
+        return None if stored == ServingBudget().to_json() else stored
 
     @property
     def load(self) -> Load:
         context = self.budget.context or min(DEFAULT_CONTEXT, self.model.architecture.longest_context)
-        return Load(context, self.budget.concurrency, self.budget.caches, self.budget.vision)
+        return Load(context, self.budget.concurrency or 1, self.budget.caches, self.budget.vision)
 
     def at(self, bits: float) -> Build:
         """With this mean in every layer."""
         build = Build.planned(self.model, Plan(self.group_size, self.dense_bits, {}, self.dense_pins))
         return replace(build, layer_bits=dict.fromkeys(self.model.architecture.moe_layers, bits))
 
-    def layout(self, build: Build, has_plugin: bool = True) -> Layout:
-        return Layout.choose(build, self.gpus.count if self.gpus else 1, has_plugin)
+    def layout(self, build: Build) -> Layout:
+        return Layout.choose(build, self.gpus.count if self.gpus else 1, self.needs_plugin)
+
+    @property
+    def _usable_bytes(self) -> float | None:
+        """Of each GPU."""
+        if not self.gpus or self.gpus.each_bytes is None:
+            return None
+        return (self.budget.utilization or self.gpus.default_utilization) * self.gpus.each_bytes
 
     def share(self, build: Build) -> Share | None:
-        if not self.gpus or not self.gpus.each_bytes:
-            return None
-        return fullest_share(build, self.layout(build), self.load, self.budget.utilization * self.gpus.each_bytes)
+        usable = self._usable_bytes
+        return None if usable is None else fullest_share(build, self.layout(build), self.load, usable)
 
     def fits(self, build: Build) -> bool:
         share = self.share(build)
@@ -134,19 +171,39 @@ class Problem:
 
     def plan(self, costs: Mapping[int, LayerCosts] | None = None) -> Plan:
         """With no costs, the widths are spread evenly, which also predicts the size of any other solution."""
-        architecture, bits, step = self.model.architecture, self.bits, 0.005
+        architecture = self.model.architecture
         costs = costs or even_costs(architecture.moe_layers, architecture.experts)
+        # In a pipeline, one stage can overflow though the mean fits. It is then held to what its GPUs take, and the
+        # other stages share the bits that it gives up.
+        held: dict[int, LayerWidths] = {}
         while True:
-            widths = solve(costs, bits, self.mix, self.file.pinned)
-            plan = Plan(self.group_size, self.dense_bits, widths, self.dense_pins)
-            # In a pipeline, the stage with the widest layers can overflow though the mean fits.
-            if (
-                self.fits(Build.planned(self.model, plan))
-                or bits <= self.least_bits
-                or not self.fits(self.at(self.bits))
-            ):
+            rest = [layer for layer in costs if layer not in held]
+            spare = sum(self.bits - widths.mean for widths in held.values())
+            widths = held | (self._solve(costs, rest, self.bits + spare / len(rest)) if rest else {})
+            plan = Plan(self.group_size, self.dense_bits, dict(sorted(widths.items())), self.dense_pins, self.serving)
+            if not (overflow := self._overflowing_stage(plan, held)):
                 return plan
-            bits, step = max(bits - step, self.least_bits), 1.5 * step
+            held |= self._solve(costs, *overflow)
+
+    def _solve(self, costs: Mapping[int, LayerCosts], layers: list[int], bits: float) -> dict[int, LayerWidths]:
+        """The widths of some layers, with a mean of at most `bits` unless their pins need more."""
+        chosen = {layer: costs[layer] for layer in layers}
+        pins: Pins = {key: width for key, width in self.file.pinned.items() if key[0] in chosen}
+        least = least_bits(layers, self.model.architecture.experts, self.mix, pins)
+        return solve(chosen, max(bits, least), self.mix, pins)
+
+    def _overflowing_stage(self, plan: Plan, held: Collection[int]) -> tuple[list[int], float] | None:
+        """The layers of a stage that is not yet held and does not fit, and the mean width at which it would."""
+        if (usable := self._usable_bytes) is None or not self.fits(self.at(self.bits)):
+            return None
+        build, architecture = Build.planned(self.model, plan), self.model.architecture
+        layout = self.layout(build)
+        shares = stage_shares(build, layout, self.load, usable)
+        for stage, share in zip(layout.stages(architecture.layers), shares, strict=True):
+            if share.spare_bytes < 0 and (layers := [n for n in stage if n in plan.layers and n not in held]):
+                excess = 8 * layout.tensor * (1 - share.spare_bytes) / architecture.layer_expert_weights
+                return layers, (sum(plan.layers[layer].mean for layer in layers) - excess) / len(layers)
+        return None
 
     def _require_consistent(self) -> None:
         """A flag beside --plan must not be overruled in silence."""
@@ -170,8 +227,8 @@ class Problem:
             raise InputError(f"{budget.plan} needs {self.least_bits:.3f} bits on average, over {limit}. Raise that.")
         if (budget.context or 0) > longest:
             raise InputError(f"--context is {budget.context:,}, and the model takes {longest:,} tokens at most.")
-        if self.gpus and not self.gpus.has_fp8 and Cache.FP8 in budget.caches:
-            raise InputError(f"{self.gpus.name} has no FP8. Use --cache bf16.")
+        if self.gpus:
+            budget.require_usable_caches(self.gpus)
 
     def _require_packable(self) -> None:
         architecture, plan = self.model.architecture, Plan(self.group_size, self.dense_bits, {}, self.dense_pins)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from m3q.configs.plan import LayerWidths, Plan
-from m3q.configs.plan_file import MAX_PLAN_BYTES, Extent, PlanFile
+from m3q.configs.plan_file import MAX_PINS, MAX_PLAN_BYTES, Extent, PlanFile
 from m3q.errors import InputError
 from tests import runs, tiny
 
@@ -27,6 +27,7 @@ SPELLINGS = {
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "utf-16 with a comment": f"// Café\n{CLEAN}".encode("utf-16"),
     "latin-1 comment": f"/* Café */{CLEAN}".encode("latin-1"),
+    "keys in comments": CLEAN.replace('"bits": 3.2', """/** bits: 2, } **/ bits /* it's */ : 3.2 // bits: "4\n"""),
     "capitals": CLEAN.upper(),
     "trailing commas": CLEAN.replace("4\n    }", "4,},"),
     "numbers as text": CLEAN.replace(": 1,", ': "1",').replace("3.2", '"3.2"'),
@@ -69,20 +70,30 @@ def test_later_pins_override_earlier_ones_and_the_layers(load):
     assert [pinned[1, "down", expert] for expert in range(4)] == [2, 4, 8, 2]
 
 
-def test_saved_plan_reads_back_without_the_slow_parser(tmp_path, monkeypatch):
-    monkeypatch.delattr("json5.loads")
+def test_many_pins_that_each_cover_the_whole_model(tmp_path):
+    pins = ",".join(f'{{bits: {2 + number % 3}, experts: "0-{255 - number % 2}"}}' for number in range(15_000))
+    (tmp_path / "plan.json").write_text(f"// one comment\n{{pins: [{pins}]}}")
+    pinned = PlanFile.load(tmp_path / "plan.json", Extent(range(62), 256, {})).pinned
+    assert len(pinned) == 62 * 2 * 256
+    assert {(expert == 255, bits) for (_, _, expert), bits in pinned.items()} == {(False, 4), (True, 3)}
+
+
+def test_saved_plan_reads_back(tmp_path):
     Plan(32, 4, {3: LayerWidths((2, 3, 4, 8), (3, 3, 3, 2))}, {("attention", 2): 16}).save(tmp_path / "plan.json")
     plan = PlanFile.load(tmp_path / "plan.json", EXTENT)
     assert (plan.group_size, plan.dense_bits, plan.dense_pins) == (32, 4, {("attention", 2): 16})
-    assert list(plan.pinned.values()) == [2, 3, 4, 8, 3, 3, 3, 2]
+    assert [plan.pinned[3, part, n] for part in ("gate_up", "down") for n in range(4)] == [2, 3, 4, 8, 3, 3, 3, 2]
 
 
 FAULTS = {
     "does not parse .line 2": "{bits: 3,\n# why\n}",
-    "does not parse .Empty": "",
+    "does not parse .it is empty": "",
     "must be an object": "[3]",
     "the key 'bits' twice": '{"bits": 3, "bits": 4}',
     "the key '1' twice": "{layers: {'1': 3, '1': 4}}",
+    "the key 'role' twice": r'{pins: [{role: "down", /* } */ bits: 4, "\u0072ole" // :' + '\n: "down"}]}',
+    "limit of 50,000 pins": {"pins": [{"bits": 4}] * (MAX_PINS + 1)},
+    "serving does not work.*--cache is 'fp4'": {"serving": {"cache": "fp4"}},
     "the key 'Bits' twice": {"bits": 3, "Bits": 4},
     "Upgrade m3q": {"version": 2, "novelty": 1},
     "not an m3q-plan file": {"format": "m3q-manifest"},

@@ -44,12 +44,25 @@ def test_count_that_is_unclear_is_refused(text):
         ("3x100GB", 3, 98.5),
         *((text, 8, 79.1) for text in ("8xH100", "h100x8", "8 x NVIDIA H100 80GB HBM3", "8xA100-SXM4-80GB")),
         *((text, 1, 23.5) for text in ("RTX4090", "NVIDIA GeForce RTX 4090")),
-        ("rtx4090x4", 4, 23.5),
+        *((text, 4, 23.5) for text in ("rtx4090x4", "4x4090", "4090x4", "4 x RTX 3090", "4x3090")),
+        ("5090", 1, 31.3),
+        *((text, 2, 119.6) for text in ("2xDGX-Spark", "2x NVIDIA GB10", "2 x spark")),
     ],
 )
 def test_gpus_as_people_type_them(text, count, gib):
     gpus = Gpus.parse(text)
     assert (gpus.count, gpus.each_bytes / GIB) == (count, pytest.approx(gib))
+
+
+def test_cards_have_their_compute_capability():
+    cards = {"8x3090": 8.6, "4090": 8.9, "H200": 9.0, "B300": 10.3, "2x96GB": 12.0, "DGX-Spark": 12.1, "100GB": None}
+    assert {text: Gpus.parse(text).compute_capability for text in cards} == cards
+
+
+def test_gpus_that_are_spelled_out_keep_their_memory_and_capability():
+    here = Gpus(2, 101_974_081_536, 12.0, "NVIDIA RTX PRO 6000")
+    read = Gpus.parse(here.spelled_out)
+    assert (read.count, read.compute_capability) == (2, 12.0) and 0 <= read.each_bytes - here.each_bytes < GIB / 100
 
 
 def test_bare_size_has_the_number_formats_of_the_card_that_it_stands_for():

@@ -2,27 +2,139 @@
 
 import json
 import shlex
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from m3q.configs.gpus import Gpus
-from m3q.configs.serve import Cache
-from m3q.loaders.command import serve_command
+from m3q.configs.gpus import GIB
 from tests import runs
+from tests.hub import REPO
+
+BUDGET = "--gpus", "1x96GB", "--context", 3072, "--cache", "fp8"
+PARSERS = "--reasoning-parser minimax_m3 --enable-auto-tool-choice --tool-call-parser minimax_m3"
 
 
 def printed(*words):
     return runs.command("serve", "--print", *words).stdout.strip()
 
 
-def test_m3_gets_its_block_size_and_parsers_on_loopback(made):
-    folder = made("m3", "mixed")
-    parsers = "--reasoning-parser minimax_m3 --enable-auto-tool-choice --tool-call-parser minimax_m3"
-    assert printed(folder, "--gpus", 1) == f"vllm serve {folder} --host 127.0.0.1 --block-size 128 {parsers}"
+def with_gpus(monkeypatch, count, gib, major, minor):
+    card = SimpleNamespace(total_memory=int(gib * GIB), major=major, minor=minor, name="Card")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: count)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: card)
+
+
+def with_serving(folder, copy, serving):
+    manifest = shutil.copytree(folder, copy) / "m3q-manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"serving": serving}))
+    return copy
+
+
+@pytest.fixture(autouse=True)
+def _no_gpus_here(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+
+
+@pytest.fixture(scope="module")
+def budgeted(trained, tmp_path_factory):
+    output = tmp_path_factory.mktemp("budgeted") / "out"
+    return runs.quantize(trained("m3"), output, "--effort", "rtn", *BUDGET, calibrated=False).folder
+
+
+def test_with_no_budget_vllm_fits_the_context_on_loopback(made):
+    folder, fitted = made("m3", "mixed"), "--host 127.0.0.1 --max-model-len auto"
+    assert printed(folder) == f"vllm serve {folder} {fitted} --attention-backend TRITON_ATTN --block-size 128 {PARSERS}"
+    assert printed(folder, "--gpus", "1xH100") == f"vllm serve {folder} {fitted} --block-size 128 {PARSERS}"
+
+
+def test_plan_serve_convert_and_the_card_give_the_budgets_command(trained, budgeted, tmp_path):
+    flags = (
+        "--host 127.0.0.1 --max-model-len 3072 --max-num-seqs 32 --max-num-batched-tokens 2048 "
+        "--gpu-memory-utilization 0.95 --kv-cache-dtype fp8 --attention-config.indexer_kv_dtype fp8 "
+        f"--attention-backend TRITON_ATTN --block-size 128 {PARSERS} --language-model-only"
+    )
+    native = runs.convert(budgeted, tmp_path / "native", "vllm-native", "--json")
+    assert printed(budgeted) == f"vllm serve {budgeted} {flags}"
+    assert printed(native.folder) == json.loads(native.stdout)["next"] == f"vllm serve {native.folder} {flags}"
+    assert f"vllm serve . {flags}\n" in (native.folder / "README.md").read_text()
+    assert f"-vllm-native {flags}\n" in runs.command("plan", trained("m3"), *BUDGET).stdout
+
+
+def test_budget_comes_with_a_checkpoint_on_the_hub(budgeted, hub):
+    hub.publish(budgeted)
+    assert "--max-model-len 3072" in printed(REPO)
+
+
+def test_other_gpus_keep_the_budgets_load(budgeted, monkeypatch):
+    elsewhere = printed(budgeted, "--gpus", "2xH100")
+    assert "-parallel-size 2 --max-model-len 3072" in elsewhere and "fp8" in elsewhere and "TRITON" not in elsewhere
+    assert printed(budgeted, "--gpus", 2) == printed(budgeted, "--gpus", "2x96GB")
+    assert "Use --cache bf16" in runs.command("serve", budgeted, "--print", "--gpus", 3090, status=2).stderr
+    assert "fp8" not in printed(budgeted, "--gpus", 3090, "--cache", "bf16")
+    with_gpus(monkeypatch, 2, 79.1, 9, 0)
+    assert printed(budgeted) == elsewhere
+
+
+def test_auto_is_stored_as_the_gpus_that_it_found(trained, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        with_gpus(patch, 2, 23.5, 8, 9)
+        words = "plan", trained("m3"), "--gpus", "auto", "--cache", "fp8", "-o", tmp_path / "plan.json", "--json"
+        flags = json.loads(runs.command(*words).stdout)["serve_flags"]
+    later = json.loads(runs.command("plan", trained("m3"), "--plan", tmp_path / "plan.json", "--json").stdout)
+    assert later["serve_flags"] == flags and later["gpus"]["compute_capability"] == 8.9
+
+
+def test_cache_type_is_kept_without_gpus(trained, tmp_path):
+    runs.quantize(trained("m2"), tmp_path / "out", "--effort", "rtn", "--cache", "fp8", calibrated=False)
+    assert "--max-model-len auto --kv-cache-dtype fp8 --reasoning" in printed(tmp_path / "out")
+
+
+def test_conversion_that_outgrows_its_budget_gets_a_command_that_fits(trained, tmp_path):
+    tight = "--gpus", "1x2.251GiB", "--utilization", 1, "--context", 128
+    runs.quantize(trained("m2"), tmp_path / "out", "--effort", "rtn", *tight, calibrated=False)
+    assert "127.0.0.1 --max-model-len 128" in printed(tmp_path / "out")
+    wide = runs.convert(tmp_path / "out", tmp_path / "wide", "bf16", "--json")
+    served = runs.command("serve", wide.folder, "--print")
+    assert served.stdout.strip() == json.loads(wide.stdout)["next"] and "outgrown" in served.stderr
+    assert "-parallel-size" in served.stdout and "--max-model-len auto" in served.stdout
+
+
+@pytest.mark.parametrize(
+    "serving",
+    [
+        "--trust-remote-code",
+        {"context": "1 --trust-remote-code"},
+        {"gpus": "auto"},
+        {"gpus": "1xH100\n$(reboot)"},
+        {"gpus": "1xA100", "cache": "fp8"},
+        {"cache": ["fp8"]},
+        {"utilization": 10**400},
+        {"concurrency": -1},
+        {"plan": "elsewhere.json"},
+    ],
+)
+def test_damaged_budget_is_refused_by_name(budgeted, tmp_path, serving):
+    copy = with_serving(budgeted, tmp_path / "copy", serving)
+    assert "m3q-manifest.json is damaged" in runs.command("serve", copy, "--print", status=2).stderr
+
+
+def test_stored_context_is_held_to_the_models(budgeted, tmp_path):
+    assert "--max-model-len 4096 " in printed(with_serving(budgeted, tmp_path / "copy", {"context": 10**30}))
+
+
+def test_fp8_cache_that_a_config_declares_is_not_taken_in_silence(made, tmp_path):
+    config = shutil.copytree(made("m2", "mixed"), tmp_path / "copy") / "config.json"
+    content = json.loads(config.read_text())
+    content["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "dynamic": False}
+    config.write_text(json.dumps(content))
+    assert "--kv-cache-dtype bfloat16" in printed(config.parent)
+    assert "--kv-cache-dtype fp8" in printed(config.parent, "--cache", "fp8")
 
 
 def test_passed_arguments_replace_ours_in_any_spelling(made):
     passed = ["--host=0.0.0.0", "-tp", "2", "--block_size", "256", "--no-enable-auto-tool-choice"]
+    passed += ["--max-model-len", "99", "-ac.backend", "FLASH_ATTN"]
     words = shlex.split(printed(made("m3", "mixed"), "--gpus", 4, "--", *passed))
     assert words[3:] == ["--reasoning-parser", "minimax_m3", "--tool-call-parser", "minimax_m3", *passed]
 
@@ -30,8 +142,8 @@ def test_passed_arguments_replace_ours_in_any_spelling(made):
 @pytest.mark.parametrize(
     ("made_as", "gpus", "expected"),
     [
-        (("m2", None), 2, "--tensor-parallel-size 2 --reasoning"),
-        (("m2", None), 6, "--tensor-parallel-size 2 --pipeline-parallel-size 3 --reasoning"),
+        (("m2", None), 2, "--tensor-parallel-size 2 --max"),
+        (("m2", None), 6, "--tensor-parallel-size 2 --pipeline-parallel-size 3 --max"),
         (("m2", "by layer", "vllm-native"), 2, "--tensor-parallel-size 2 --enable-expert-parallel"),
         (("m2", "by layer, dense 8", "vllm-native"), 2, "127.0.0.1 --pipeline-parallel-size 2"),
     ],
@@ -40,23 +152,17 @@ def test_parallel_sizes_never_cut_a_group(made, made_as, gpus, expected):
     assert expected in printed(made(*made_as), "--gpus", gpus)
 
 
-def test_caches_are_fp8_only_when_memory_is_short_or_when_asked(made):
-    folder = made("m3", "mixed")
-    size = json.loads((folder / "m3q-manifest.json").read_text())["total_bytes"]
+def test_short_memory_shortens_the_context_and_never_rounds_the_cache(made, budgeted):
+    nearly_full = printed(made("m2", "mixed"), "--gpus", "1x2.37GiB")
+    assert "fp8" not in nearly_full and "--max-model-len auto --max-num-seqs 32" in nearly_full
+    assert "will not fit" in runs.command("serve", made("m2", "mixed"), "--print", "--gpus", "1x2GiB").stderr
+    smaller = runs.command("serve", budgeted, "--print", "--gpus", "1x2.37GiB")
+    assert "--max-model-len auto" in smaller.stdout and "The budget is for 1 × 3,072 tokens" in smaller.stderr
 
-    def command(total, cache=Cache.AUTO):
-        words, notes = serve_command(str(folder), Gpus(1, round(total), True), cache, {}, [])
-        return " ".join(words + notes)
 
-    assert "--kv-cache-dtype fp8 --attention-config.indexer_kv_dtype fp8" in command(1.1 * size)
-    assert "fp8" not in command(2 * size) + command(1.1 * size, Cache.BF16)
-    assert "fp8" in command(2 * size, Cache.FP8)
-    assert "will not fit" in command(0.9 * size)
-    passed = ["-tp", "2", "--attention-config.backend", "TRITON_ATTN"]  # two of the eight, and another field
-    assert (
-        "--attention-config.indexer_kv_dtype"
-        in serve_command(str(folder), Gpus(8, size // 2, True), Cache.AUTO, {}, passed)[0]
-    )
+def test_fp8_cache_in_vllms_own_words_gets_its_back_end(made):
+    command = printed(made("m3", "mixed"), "--gpus", "1x4090", "--", "--kv-cache-dtype", "fp8_e4m3")
+    assert "TRITON_ATTN" in command and command.count("fp8") == 1
 
 
 def test_rounding_on_load_is_checked_before_vllm_starts(made):

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -156,7 +157,96 @@ def test_next_command_keeps_each_stage_of_a_pipeline_within_its_gpu(config_of, t
     budget = shlex.split(found["commands"]["quantize"])[3:-2]
     plan(source, *budget, "--measurement", tmp_path / "costs.json", "-o", tmp_path / "solved.json")
     solved = plan(source, *gpus, "--plan", tmp_path / "solved.json")
-    assert solved["fits"] and solved["expert_bits"] < found["expert_bits"]
+    assert solved["fits"] and solved["expert_bits"] == pytest.approx(found["expert_bits"], abs=0.001)
+    assert 0 <= solved["each_gpu"]["spare_bytes"] < 20e6, "the stage that wants the most bits is filled to the brim"
+
+
+def test_a_pipeline_gets_the_bits_that_its_folder_is_named_for(config_of):
+    found = plan(config_of("MiniMax-M3"), "--gpus", "3x96GB", "--context", "100k")
+    assert found["fits"] and found["expert_bits"] == pytest.approx(found["bits"], abs=0.001)
+    assert found["commands"]["quantize"].endswith(f"-o MiniMax-M3-{found['bits']}bit")
+
+
+def test_result_is_never_larger_than_a_source_that_fits_as_it_is(config_of):
+    found = plan(config_of("MiniMax-M2.7"), "--gpus", "8xB300")
+    assert found["source_fits"] and 0.99 < found["total_bytes"] / found["quantizing"]["source_bytes"] < 1
+    assert not plan(config_of("MiniMax-M2.7"), "--gpus", "2x96GB")["source_fits"]
+
+
+def test_no_command_quantizes_a_packed_checkpoint_or_one_that_is_gone(made, trained, tmp_path):
+    assert shlex.split(plan(made("m2", "mixed"), "--bits", 3)["commands"]["quantize"])[2] == str(trained("m2"))
+    strangers = shutil.copytree(made("m2", "mixed"), tmp_path / "packed", ignore=shutil.ignore_patterns("m3q-*"))
+    adopted = runs.convert(strangers, tmp_path / "adopted").folder
+    for folder in (strangers, adopted):
+        found = plan(folder, "--bits", 3)
+        assert found["fits"] and "packed" in found["advice"] and not any(found["commands"].values())
+    shutil.rmtree(strangers)
+    assert "is not here" in runs.command("plan", adopted, "--bits", 3).stdout
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cache", "needs_triton"),
+    [
+        ("2xRTX-PRO-6000", "bf16", True),
+        ("2xRTX-PRO-6000", "fp8", True),
+        ("8x5090", "bf16", True),
+        ("2xDGX-Spark", "bf16", True),
+        ("8x4090", "fp8", True),
+        ("8x3090", "bf16", False),
+        ("4xH100", "fp8", False),
+        ("1xB300", "fp8", False),
+    ],
+)
+def test_m3s_attention_back_end_follows_the_card(trained, gpus, cache, needs_triton):
+    command = plan(trained("m3"), "--gpus", gpus, "--cache", cache)["commands"]["serve"]
+    assert ("--attention-backend TRITON_ATTN" in command) == needs_triton
+    assert ("--nnodes 2" in command) == ("--gpu-memory-utilization 0.9 " in command) == ("Spark" in gpus)
+
+
+@pytest.mark.parametrize("flag", ["--cache", "--indexer-cache"])
+def test_cache_type_that_a_card_lacks_is_refused(trained, flag):
+    assert f"Use {flag} bf16" in plan(trained("m3"), "--gpus", "8x3090", flag, "fp8", status=2)["error"]
+
+
+@pytest.mark.parametrize("is_solved", [False, True])
+def test_budget_survives_a_plan_file_and_a_flag_changes_only_its_own_part(trained, tmp_path, is_solved):
+    Measurement({}, {n: layer_costs([1] * 8, [1] * 8, [9] * 8) for n in (1, 2)}).save(tmp_path / "costs.json")
+    budget = "--gpus", "1x96GB", "--context", 3072, "--concurrency", 40, "--cache", "fp8", "--bits", 3
+    file, costs = tmp_path / "plan.json", ("--measurement", tmp_path / "costs.json") * is_solved
+    flags = plan(trained("m3"), *budget, *costs, "-o", file)["serve_flags"]
+    runs.command("quantize", trained("m3"), "--plan", file, "--effort", "rtn", "-o", tmp_path / "out")
+    assert shlex.split(runs.command("serve", tmp_path / "out", "--print").stdout)[3:] == flags
+    assert plan(trained("m3"), "--plan", tmp_path / "out/m3q-plan.json")["serve_flags"] == flags
+    load = plan(trained("m3"), "--plan", file, "--cache", "bf16", "--gpus", "2xH100")["gpus"]
+    assert (load["count"], load["context"], load["concurrency"], load["caches"]) == (2, 3072, 40, ["bf16", "bf16"])
+
+
+EDITS = {
+    "a pin": lambda text: text.replace('"pins": []', '"pins": [{"layers": 1, "bits": 4}]'),
+    "a comment": lambda text: f"// for the new server\n{text}",
+    "a number": lambda text: text.replace('"bits": 3.5', '"bits": 3.4'),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_it_replaces_its_own_plan_until_that_is_edited(trained, tmp_path, edit):
+    file = tmp_path / "plan.json"
+    for bits in (3, 3.5):
+        plan(trained("m2"), "--bits", bits, "-o", file)
+    file.write_text(edited := EDITS[edit](file.read_text()))
+    for budget in (("--bits", 3), ("--plan", file)):
+        assert "edited since" in plan(trained("m2"), *budget, "-o", file, status=2)["error"]
+    assert file.read_text() == edited
+
+
+def test_it_replaces_its_own_plot_and_no_other(trained, tmp_path):
+    Measurement({}, {n: layer_costs([1] * 8, [1] * 8, [9] * 8) for n in (1, 2)}).save(tmp_path / "costs.json")
+    flags, plot = ("--measurement", tmp_path / "costs.json", "-o", tmp_path / "plan.json"), tmp_path / "plan.svg"
+    assert [plan(trained("m3"), "--bits", bits, *flags)["plot"] for bits in (3, 4)] == [str(plot)] * 2
+    plot.write_text("<svg>mine</svg>")
+    assert plan(trained("m3"), "--bits", 3, *flags)["plot"] is None
+    assert "plan.svg" in plan(trained("m3"), "--bits", 3, *flags, "--plot", plot, status=2)["error"]
+    assert plot.read_text() == "<svg>mine</svg>"
 
 
 def test_measurement_for_other_groups_is_not_taken_unasked(trained, tmp_path, monkeypatch):

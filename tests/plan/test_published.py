@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from m3q.configs.gpus import GIB
-from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, PLAIN, Scheme
+from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, Scheme
 from m3q.configs.serve import Cache
 from m3q.models.roles import DENSE_KINDS, Kind
-from m3q.plan.forecast import quantizing_needs
 from m3q.sizing.build import Blueprint, Build
 from m3q.sizing.layout import Layout
 from m3q.sizing.memory import EAGER_OVERHEAD, Load, fullest_share
@@ -30,9 +29,8 @@ def test_sizes_of_nvidias_and_amds_fp4_checkpoints(m3):
 @pytest.mark.parametrize("name", ["MiniMax-M2.7", "MiniMax-M3", "MiniMax-M3-MXFP8", "MiniMax-M3.1-Flash"])
 def test_size_of_each_source_follows_from_its_config(shared, name):
     config = real.real_config(shared, name)
-    needs = quantizing_needs(Build.uniform(Blueprint.of(config), PLAIN, {}), config)
     stored = sum(spec.nbytes for spec in real.real_specs(shared, name).values())
-    assert needs["source_bytes"] == pytest.approx(stored, rel=0.001)
+    assert Build.source(Blueprint.of(config)).total_bytes == pytest.approx(stored, rel=0.001)
 
 
 def test_memory_and_cache_of_the_published_3_2_bit_m3(m3):

@@ -1,0 +1,28 @@
+"""The serve command's flags, in real vLLM."""
+
+import shlex
+
+from tests import runs
+from tests.vllm import engine
+
+
+def parsed(*words):
+    return engine.parsed_by_vllm(shlex.split(runs.command("serve", "--print", *words).stdout)[2:])
+
+
+def test_with_no_budget_vllm_takes_the_context_that_its_cache_holds(trained):
+    flags = parsed(trained("m3"))
+    assert flags["attention_backend"] == "TRITON_ATTN"
+    arguments = {key: flags[key] for key in ("max_model_len", "attention_backend", "block_size")}
+    context = engine.with_vllm(
+        lambda llm: llm.llm_engine.vllm_config.model_config.max_model_len,
+        trained("m3"),
+        kv_cache_memory_bytes=2**21,  # too little for the config's 4,096 tokens
+        **arguments,
+    )
+    assert 128 <= context < 4096
+
+
+def test_flags_for_two_machines_parse(trained):
+    flags = parsed(trained("m3"), "--gpus", "2xDGX-Spark", "--cache", "fp8")
+    assert (flags["nnodes"], flags["gpu_memory_utilization"], flags["kv_cache_dtype"]) == (2, 0.9, "fp8")
