@@ -1,10 +1,14 @@
 """transformers either loads an output right, or refuses it. `tests/vllm` holds vLLM to the same."""
 
+import re
+from importlib.util import find_spec
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from tests import runs, tiny
+from tests.quantize.test_run import as_block_fp8, as_mxfp8
 
 RTN = "--effort", "rtn"
 WAY_OUT = "m3q convert --target bf16"
@@ -59,6 +63,12 @@ def test_m3s_text_class_refuses_too(made):
         MiniMaxM3VLForCausalLM.from_pretrained(made("m3", "mixed"))
 
 
+@pytest.mark.skipif(bool(find_spec("auto_round")), reason="vLLM's environments lack auto-round; run `make test-vllm`")
+def test_granite_is_refused_without_auto_round(made):
+    with pytest.raises(ImportError, match="auto-round"):
+        loaded(made("granite", "mixed"))
+
+
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
 def test_the_way_out_loads(made, family):
     assert not loaded(made(family, "mixed", "bf16"))[1]["missing_keys"]
@@ -75,33 +85,18 @@ def test_transformers_loads_m2_in_mxfp4(made, tmp_path):
     assert_loads_right(made("m2", None, "mxfp4", *RTN), made("m2", None), tmp_path)
 
 
-def _block_fp8(weight):
-    scale = weight.abs().max() / 448
-    scales = scale.expand([-(-size // 128) for size in weight.shape]).contiguous()
-    return (weight / scale).clamp(-448, 448), scales
-
-
-def _mxfp8(weight):
-    groups = weight.unflatten(1, (-1, 32))
-    exponents = (groups.abs().amax(-1) / 448).log2().ceil()
-    return (groups / exponents.exp2()[..., None]).flatten(1), (exponents + 127).to(torch.uint8)
-
-
 @pytest.mark.parametrize(
     ("family", "encode", "section"),
     [
-        ("m2", _block_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
-        ("m3", _mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
+        ("m2", as_block_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+        ("m3", as_mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
     ],
 )
 def test_transformers_loads_the_official_fp8_formats(trained, editable, tmp_path, family, encode, section):
     def to_fp8(tensors):
-        for name in [
-            name for name in tensors if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))
-        ]:
-            if "vision" not in name:
-                codes, tensors[f"{name}_scale_inv"] = encode(tensors[name].float())
-                tensors[name] = codes.to(torch.float8_e4m3fn)
+        for name in [name for name in tensors if re.search(r"(_proj|\.w[123])\.weight", name) and "vision" not in name]:
+            parts, _ = encode(tensors[name].float())
+            tensors.update({name.removesuffix("weight") + suffix: part for suffix, part in parts.items()})
 
     ignored = ["lm_head", "vision_tower", "multi_modal_projector", "patch_merge_mlp"] if family == "m3" else []
     source = editable(family, to_fp8, quantization_config=section | {"ignored_layers": ignored})
