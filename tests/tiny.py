@@ -1,4 +1,4 @@
-"""Tiny MiniMax checkpoints in the official layouts, built by transformers alone and trained for a moment."""
+"""Tiny checkpoints in the official layouts, built by transformers alone and trained for a moment."""
 
 import inspect
 import json
@@ -33,6 +33,20 @@ _COMMON = {
     "tie_word_embeddings": False,
     "bos_token_id": 256,
     "eos_token_id": 257,
+}
+_TRANSFORMERS_COMMON = {
+    **{key: _COMMON[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")},
+    **{key: _COMMON[key] for key in ("num_experts_per_tok", "max_position_embeddings", "bos_token_id", "eos_token_id")},
+    "num_hidden_layers": 3,
+    "head_dim": 64,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 128,
+    "norm_topk_prob": True,
+    "hidden_act": "silu",
+    "rope_theta": 1000000,
+    "rope_scaling": None,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
 }
 
 
@@ -117,6 +131,42 @@ def granite_config():
     }
 
 
+def qwen3_config(**changes):
+    """The middle layer is dense, and the heads are wider together than the hidden size."""
+    return {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        "mlp_only_layers": [1],
+        "decoder_sparse_step": 1,
+        "attention_bias": False,
+        "use_sliding_window": False,
+        "sliding_window": None,
+        **_TRANSFORMERS_COMMON,
+        **changes,
+    }
+
+
+def glm4_config(**changes):
+    """The first layer is dense, a token takes its experts from two of four groups, and a draft layer comes last."""
+    return {
+        "architectures": ["Glm4MoeForCausalLM"],
+        "model_type": "glm4_moe",
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 1,
+        "num_nextn_predict_layers": 1,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "partial_rotary_factor": 0.5,
+        **_TRANSFORMERS_COMMON,
+        **changes,
+    }
+
+
 def tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytewise = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
@@ -150,7 +200,8 @@ def load(folder):
     model, report = _auto_class(config).from_pretrained(
         folder, config=_config(folder), dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    draft = f"model.layers.{config.get('num_hidden_layers')}."  # transformers knows only the releases' own numbers
+    assert not report["missing_keys"] and all(name.startswith(draft) for name in report["unexpected_keys"]), report
     return model.eval()
 
 
@@ -170,8 +221,19 @@ def build(folder, config, steps=40):
             optimizer.step()
             optimizer.zero_grad()
     tokenizer().save_pretrained(folder)
-    save(folder, official(model.state_dict(), config["model_type"]))
+    tensors = official(model.state_dict(), config["model_type"])
+    save(folder, tensors | (_draft_layer(tensors, config) if config.get("num_nextn_predict_layers") else {}))
     return folder
+
+
+def _draft_layer(tensors, config):
+    """GLM's: a layer like the last, with tensors of its own beside those."""
+    last, draft = (f"model.layers.{config['num_hidden_layers'] + step}." for step in (-1, 0))
+    gain = tensors["model.norm.weight"]
+    own = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), gain) | {"eh_proj": gain.diag().repeat(1, 2)}
+    own |= {"embed_tokens": tensors["model.embed_tokens.weight"], "shared_head.head": tensors["lm_head.weight"]}
+    layer = {name.replace(last, draft): tensor for name, tensor in tensors.items() if name.startswith(last)}
+    return layer | {f"{draft}{name}.weight": tensor for name, tensor in own.items()}
 
 
 _M3_RENAMES = {
@@ -201,18 +263,19 @@ def official(state, model_type):
         "minimax_m3_vl": _M3_RENAMES | _RENAMES,
         "granitemoe": _GRANITE_RENAMES,
     }
+    gate, up, down = ("w1", "w3", "w2") if model_type in renames else ("gate_proj", "up_proj", "down_proj")
     tensors = {}
     for name, tensor in state.items():
-        for pattern, replacement in renames[model_type].items():
+        for pattern, replacement in renames.get(model_type, {}).items():
             name = re.sub(pattern, replacement, name)
         if not re.search(r"moe\.gate\.weight|e_score|patch_embedding", name):
             tensor = tensor.bfloat16()
         stem = name.rpartition(".")[0]
         if name.endswith("experts.gate_up_proj"):
             for number, both in enumerate(tensor):
-                tensors[f"{stem}.{number}.w1.weight"], tensors[f"{stem}.{number}.w3.weight"] = both.chunk(2)
+                tensors[f"{stem}.{number}.{gate}.weight"], tensors[f"{stem}.{number}.{up}.weight"] = both.chunk(2)
         elif name.endswith("experts.down_proj"):
-            tensors |= {f"{stem}.{number}.w2.weight": down for number, down in enumerate(tensor)}
+            tensors |= {f"{stem}.{number}.{down}.weight": matrix for number, matrix in enumerate(tensor)}
         elif "gate_up_proj" in name:
             tensors[name.replace("gate_up", "gate")], tensors[name.replace("gate_up", "up")] = tensor.chunk(2)
         elif not (model_type == "granitemoe" and name == "lm_head.weight"):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from m3q.models.architecture import Architecture
-from m3q.models.roles import Kind, Role
+from m3q.models.architecture import Architecture, Config, ConfigSchema, build_architecture, section
+from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind, Role
 from m3q.models.serving import Serving, Vision
 
 # Role (kind, part) to its spellings, the official one first. `{E}` stands for the expert's number.
@@ -17,6 +17,20 @@ COMMON_LAYER_NAMES: Names = {
     (Kind.NORM, "input"): ("input_layernorm",),
     (Kind.NORM, "post_attention"): ("post_attention_layernorm",),
     **{(Kind.ATTENTION, part): (f"self_attn.{part}_proj",) for part in "qkvo"},
+    **{(Kind.BIAS, part): (f"self_attn.{part}_proj.bias",) for part in "qkv"},
+    **{(Kind.NORM, part): (f"self_attn.{part}_norm",) for part in "qk"},
+}
+# For a family whose checkpoints use transformers' own names, with experts on their own or in its two stacks.
+TRANSFORMERS_LAYER_NAMES: Names = {
+    **COMMON_LAYER_NAMES,
+    (Kind.ROUTER, "weight"): ("mlp.gate",),
+    (Kind.ROUTER, "bias"): ("mlp.gate.e_score_correction_bias",),
+    (Kind.EXPERT, GATE): ("mlp.experts.{E}.gate_proj",),
+    (Kind.EXPERT, UP): ("mlp.experts.{E}.up_proj",),
+    (Kind.EXPERT, DOWN): ("mlp.experts.{E}.down_proj", "mlp.experts.down_proj"),
+    (Kind.EXPERT, GATE_UP): ("mlp.experts.gate_up_proj",),
+    **{(Kind.SHARED_EXPERT, part): (f"mlp.shared_experts.{part}_proj",) for part in (GATE, UP, DOWN)},
+    **{(Kind.DENSE_MLP, part): (f"mlp.{part}_proj",) for part in (GATE, UP, DOWN)},
 }
 _TOP_ROLES = {"embed_tokens": Role(Kind.EMBEDDING), "norm": Role(Kind.NORM, "final")}
 _LAYER = re.compile(r"layers\.(0|[1-9][0-9]{0,5})\.(.+)")
@@ -30,25 +44,48 @@ class Family:
 
     title: str
     model_types: tuple[str, ...]
-    architecture: Callable[[Mapping[str, Any]], Architecture]
-    # transformers' text model, without weights, for a config and sequences of a given length.
-    skeleton: Callable[[Mapping[str, Any], int], Any]
+    schema: ConfigSchema
+    text_model: str  # transformers' class for the layers, with no head
     layer_names: Names  # relative to a layer
-    moe_block: str  # the attribute of transformers' layer that holds the router and the experts
-    router: str  # the router's attribute in that block
     serving: Serving
+    moe_block: str = "mlp"  # the attribute of transformers' layer that holds the router and the experts
+    router: str = "gate"  # the router's attribute in that block
+    # What that class is given in place of the config's text part, for sequences of a given length.
+    transformers_config: Callable[[Config, int], Config] = lambda text, length: text
     text_prefixes: tuple[str, ...] = ("model.",)
     head_names: tuple[str, ...] = ("lm_head",)
     vision: Vision | None = None
     stacks_experts: bool = False  # whether the official checkpoint has a layer's experts in two tensors
     has_f32_routers: bool = False  # in the official checkpoint
     thinking_tags: tuple[str, str] | None = None  # around the reasoning that comes before an answer
+    draft_layers: range = range(0)  # multi-token prediction, numbered after the last layer; `with_config` sets it
+
+    def with_config(self, config: Config) -> "Family":
+        """The same family, knowing which layers of this config's checkpoint belong to a draft model."""
+        if not self.schema.key("draft_layers"):
+            return self
+        text = self.schema.complete(config)
+        first, count = self.schema.size(text, "layers"), self.schema.size(text, "draft_layers", least=0)
+        return replace(self, draft_layers=range(first, first + count))
+
+    def architecture(self, config: Config) -> Architecture:
+        return build_architecture(self.schema, config)
+
+    def skeleton(self, config: Config, length: int) -> Any:
+        """Build transformers' text model, for sequences of a given length."""
+        import transformers
+
+        model_class = getattr(transformers, self.text_model)
+        text = self.transformers_config(section(config, "text_config", config), length)
+        return model_class(model_class.config_class(**text))
 
     def passenger_role(self, tensor: str) -> Role | None:
         """For a tensor that the text model does not run, and whose value passes through unchanged."""
         if self.vision and tensor.startswith(self.vision.prefixes):
             return Role(Kind.VISION, self.vision.official_name(tensor))
-        return Role(Kind.DRAFT, tensor) if _DRAFT.match(tensor) else None
+        layer = _LAYER.fullmatch(tensor.removeprefix(self.text_prefixes[0])) if self.draft_layers else None
+        is_draft = _DRAFT.match(tensor) or (layer and int(layer[1]) in self.draft_layers)
+        return Role(Kind.DRAFT, tensor) if is_draft else None
 
     def role_of(self, module: str) -> Role | None:
         if module in self.head_names:
@@ -81,8 +118,7 @@ class Family:
         return f"{self.text_prefixes[0]}layers"
 
     def tensor_name(self, role: Role, suffix: str = "weight") -> str:
-        is_bare = role.kind is Kind.ROUTER and role.part == "bias"
-        return self.name_of(role) if is_bare else f"{self.name_of(role)}.{suffix}"
+        return self.name_of(role) if role.is_bias else f"{self.name_of(role)}.{suffix}"
 
     def serve_options(self, has_tower: bool) -> list[tuple[str, ...]]:
         """Those of `vllm serve` that do not depend on the machine."""

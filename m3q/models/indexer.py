@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad, rms_norm
 
+from m3q.formats.spec import Shape
+from m3q.models.roles import Kind, Role
+
 
 @dataclass(frozen=True)
 class Indexer:
+    layers: tuple[int, ...]
+    heads: int
     head_size: int
     block_size: int
     kept_blocks: int
@@ -19,6 +24,11 @@ class Indexer:
     def reach(self) -> int:
         """Up to this many tokens every block is kept, and the indexer has no effect."""
         return self.block_size * self.kept_blocks
+
+    def shapes(self, hidden: int) -> dict[Role, Shape]:
+        size = self.head_size
+        parts = {"q": (self.heads * size, hidden), "k": (size, hidden), "q_norm": (size,), "k_norm": (size,)}
+        return {Role(Kind.INDEXER, part, layer): shape for layer in self.layers for part, shape in parts.items()}
 
     def select(
         self, weights: Mapping[str, torch.Tensor], inputs: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor

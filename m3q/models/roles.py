@@ -9,6 +9,7 @@ class Kind(StrEnum):
     HEAD = "head"
     NORM = "norm"
     ATTENTION = "attention"
+    BIAS = "bias"  # of an attention projection
     INDEXER = "indexer"
     ROUTER = "router"
     EXPERT = "expert"
@@ -33,3 +34,8 @@ class Role(NamedTuple):
     part: str = ""
     layer: int | None = None
     expert: int | None = None  # None for an EXPERT tensor means all of the layer's experts, stacked
+
+    @property
+    def is_bias(self) -> bool:
+        """A bias is stored under its own name, with no `.weight` after it."""
+        return self.kind is Kind.BIAS or (self.kind, self.part) == (Kind.ROUTER, "bias")

@@ -59,7 +59,7 @@ def naming_faults(family: Family, inventory: Inventory) -> list[str]:
             misnamed[role.kind, role.part, "holds several matrices that vLLM reads apart"].append(stored.module)
         elif stored.module != family.name_of(role):
             misnamed[role.kind, role.part, unread].append(stored.module)
-        elif role.part != "bias" and stored.module in stored.tensors.values():
+        elif not role.is_bias and stored.module in stored.tensors.values():
             misnamed[role.kind, role.part, "lacks its .weight ending"].append(stored.module)
     for name, role in inventory.passengers.items():
         if name != role.part:

@@ -1,12 +1,11 @@
 """What vLLM's own model class for a family expects of a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from m3q.formats.spec import Shape
-
-Config = Mapping[str, Any]
+from m3q.models.architecture import Config
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,8 @@ class Vision:
     text_scope: str  # what the text model's names begin with when there is a tower beside it
     text_only_class: str
     needed_fields: tuple[str, ...]  # as in `Serving`
+    # All of the config outside the text model's part, in one spelling and with defaults for what it lacks.
+    complete_config: Callable[[Config], dict[str, Any]]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def layer_inputs(stream, windows):
     return inputs
 
 
-@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+@pytest.mark.parametrize("family", ["m2", "m3", "granite", "qwen3", "glm4"])
 def test_streamed_gradient_equals_autograd_through_transformers(trained, family, monkeypatch):
     monkeypatch.setattr("m3q.models.layer._EXPERT_TOKENS", 40)
     monkeypatch.setattr("m3q.models.layer._BATCH_TOKENS", 96)

@@ -3,11 +3,11 @@
 from typing import Any
 
 from m3q.errors import InputError
-from m3q.models.architecture import number_field, section, size_field
-from m3q.models.minimax_m2 import ROUTING_FIELDS, rope_fields
-from m3q.models.minimax_m3_vision import DEFAULTS as _VISION_DEFAULTS
-from m3q.models.minimax_m3_vision import merging
-from m3q.models.serving import Config, Serving, parser_options
+from m3q.models.architecture import LIMITS, Config, number_field, section, size_field
+from m3q.models.families.minimax_m2 import ROUTING_FIELDS, rope_fields
+from m3q.models.families.minimax_m3_vision import DEFAULTS as _VISION_DEFAULTS
+from m3q.models.families.minimax_m3_vision import merging
+from m3q.models.serving import Serving, parser_options
 
 # transformers builds these into its code, whatever the config says.
 _FIXED = {
@@ -18,7 +18,7 @@ _FIXED = {
     "use_qk_norm": True,
     "qk_norm_type": "per_head",
 }
-_DEFAULTS = {"rms_norm_eps": 1e-6, "swiglu_alpha": 1.702, "swiglu_limit": 7.0, "routed_scaling_factor": 2.0}
+DEFAULTS = {"rms_norm_eps": 1e-6, "swiglu_alpha": 1.702, "swiglu_limit": 7.0, "routed_scaling_factor": 2.0}
 # The official key, to transformers' key and default.
 _INDEXER_SIZES = {
     "sparse_index_dim": ("index_head_dim", 128),
@@ -32,7 +32,8 @@ _TOP_KEYS = ("dtype", "torch_dtype", "transformers_version", "quantization_confi
 
 def layer_flags(text: Config) -> tuple[list[int], list[int]]:
     """Which layers have experts, and which an indexer."""
-    layers, sparse = size_field(text, "num_hidden_layers"), section(text, "sparse_attention_config", {})
+    layers = size_field(text, "num_hidden_layers", limit=LIMITS["layers"])
+    sparse = section(text, "sparse_attention_config", {})
 
     def flags(place: Config, key: str, labels_key: str, off_label: str, default: int) -> list[int]:
         labels = text.get(labels_key)
@@ -50,8 +51,7 @@ def layer_flags(text: Config) -> tuple[list[int], list[int]]:
 def indexer_sizes(text: Config) -> dict[str, int]:
     sparse = section(text, "sparse_attention_config", {})
     for place, key in ((sparse, "sparse_local_block"), (text, "index_local_blocks")):
-        if place.get(key) != 0:  # the one size that may be zero
-            size_field(place, key, 1)
+        size_field(place, key, 1, least=0)
     return {key: size_field(sparse, key, size_field(text, *resaved)) for key, resaved in _INDEXER_SIZES.items()}
 
 
@@ -70,7 +70,7 @@ def _official_text(text: Config) -> dict[str, Any]:
     shared_width = size_field(text, "shared_intermediate_size")
     return {
         **_without_resaved_keys(text),
-        **{key: number_field(text, key, default) for key, default in _DEFAULTS.items()},
+        **{key: number_field(text, key, default) for key, default in DEFAULTS.items()},
         **rope_fields(text),
         **_FIXED,
         "num_experts_per_tok": size_field(text, "num_experts_per_tok", 4),
@@ -85,7 +85,7 @@ def _without_resaved_keys(part: Config) -> dict[str, Any]:
     if str(kept.get("model_type")).startswith("minimax_m3_vl_"):
         del kept["model_type"]
     rope = section(kept, "rope_parameters", {})
-    if rope.get("rope_type", "default") in ("default", "axial"):  # a scaled RoPE has no other spelling
+    if rope.get("rope_type", rope.get("type", "default")) in ("default", "axial"):  # scaling has no other spelling
         kept.pop("rope_parameters", None)
         kept |= {key: rope[key] for key in ("rope_theta",) if key in rope}
     return kept
@@ -104,7 +104,7 @@ def _official_config(config: Config) -> dict[str, Any]:
 
 _TEXT_FIELDS = (
     *(_FIXED.keys() - {"swiglu_beta"}),  # the official config leaves that to vLLM's default, which is right
-    *_DEFAULTS,
+    *DEFAULTS,
     *("rope_theta", "partial_rotary_factor", "rotary_dim", "num_experts_per_tok", "n_shared_experts", "moe_layer_freq"),
     *(f"sparse_attention_config.{key}" for key in (*_INDEXER_SIZES, "sparse_local_block", "sparse_attention_freq")),
 )
