@@ -48,6 +48,11 @@ def damped(moment: torch.Tensor, damping: float) -> torch.Tensor:
     return result
 
 
+def with_extra_damping(hessian: torch.Tensor, damping: float) -> torch.Tensor:
+    """For a Hessian that is damped already. With no more to add, it is returned as it is."""
+    return damped(hessian, damping) if damping else hessian
+
+
 @contextmanager
 def fast_f32_products() -> Iterator[None]:
     """TF32 on a GPU: ample for steering a rounding, and seven times as fast. Routers must not run under it."""

@@ -10,9 +10,10 @@ from m3q.configs.effort import Tuning
 from m3q.configs.scheme import Scheme
 from m3q.models.layer import Layer
 from m3q.models.roles import DOWN, Role
-from m3q.tuning.curvature import damped, fast_f32_products, gram
+from m3q.tuning.curvature import damped, fast_f32_products, gram, with_extra_damping
 from m3q.tuning.feedback import round_with_feedback
 from m3q.tuning.grids import Rounded, round_to_nearest
+from m3q.tuning.tolerance import EXTRA_DAMPINGS, NO_DAMPING, largest_error, strays
 
 _WRITE_TO_RESIDUAL = ("o", DOWN)
 
@@ -34,9 +35,15 @@ def round_dense(
             continue
         input_metric = damped(moments.pop(role), (weight.shape[1] / hidden.shape[:2].numel()) ** 0.5)
         output_metrics = [metric] if role.part in _WRITE_TO_RESIDUAL else []
-        with fast_f32_products():
-            rounding = round_with_feedback([weight], [input_metric], output_metrics, [scheme], tuning, kernels)
-        rounded[role] = rounding.result(0)
+        for damping in (NO_DAMPING, *EXTRA_DAMPINGS):
+            inputs = [with_extra_damping(input_metric, damping.inputs)]
+            outputs = [with_extra_damping(each, damping.outputs) for each in output_metrics]
+            with fast_f32_products():
+                rounded[role] = round_with_feedback([weight], inputs, outputs, [scheme], tuning, kernels).result(0)
+            if not strays(rounded[role].decode(), weight, role.part, largest_error(scheme)):
+                break
+        else:
+            rounded[role] = round_to_nearest(weight, scheme, kernels)
     return rounded
 
 

@@ -11,12 +11,14 @@ from m3q.configs.effort import Tuning
 from m3q.configs.scheme import Scheme
 from m3q.models.activation import Activation
 from m3q.models.layer import Expert
-from m3q.tuning.curvature import damped, fast_f32_products, gram, mean_diagonal, product
+from m3q.models.roles import DOWN, GATE_UP
+from m3q.tuning.curvature import damped, fast_f32_products, gram, mean_diagonal, product, with_extra_damping
 from m3q.tuning.descent import Descent
 from m3q.tuning.drift import Drift
 from m3q.tuning.feedback import Rounding, round_with_feedback
-from m3q.tuning.grids import Rounded
+from m3q.tuning.grids import Rounded, round_to_nearest
 from m3q.tuning.samples import Sample
+from m3q.tuning.tolerance import EXTRA_DAMPINGS, NO_DAMPING, Damping, largest_error, strays
 
 # Chosen on granite, on validation text. All of them lean on a prior: other text must not suffer.
 _INPUT_DAMPING = 0.23
@@ -60,18 +62,47 @@ class ExpertTuner:
     def tune(self, jobs: Sequence[ExpertJob], drift: Drift | None = None) -> list[TunedExpert]:
         with fast_f32_products():
             gate_up, middles = self._round_gate_up(jobs)
+            aimed = jobs
             if drift:
-                jobs = [
+                aimed = [
                     job._replace(source=job.source._replace(down=drift.absorb(job.source.down, middle, job.sample)))
                     for job, middle in zip(jobs, middles, strict=True)
                 ]
-            down = self._round_down(jobs, gate_up, middles)
-            tuned = self._descend(jobs, gate_up, down, middles)
+            tuned = self._descend(aimed, gate_up, self._round_down(aimed, gate_up, middles), middles)
+            del gate_up, middles
+            tuned = [self._within_tolerance(job, result) for job, result in zip(jobs, tuned, strict=True)]
         if drift:
             drift.forget([job.sample for job in jobs])
         return tuned
 
-    def _round_gate_up(self, jobs: Sequence[ExpertJob]) -> tuple[Rounding, list[torch.Tensor]]:
+    def _within_tolerance(self, job: ExpertJob, tuned: TunedExpert) -> TunedExpert:
+        """`tuned`, unless a matrix strays from the source: that one is damped more and more, with no drift to undo."""
+        source, _, gate_up_scheme, down_scheme = job
+        limits = largest_error(gate_up_scheme), largest_error(down_scheme, fed_by=[gate_up_scheme])
+        dampings, untried = [NO_DAMPING, NO_DAMPING], [list(EXTRA_DAMPINGS), list(EXTRA_DAMPINGS)]
+        while True:
+            matrices = zip((tuned.gate_up, tuned.down), source, (GATE_UP, DOWN), limits, strict=True)
+            stray = next((n for n, (found, *wanted) in enumerate(matrices) if strays(found.decode(), *wanted)), None)
+            if stray is None:
+                return tuned
+            if not untried[stray]:
+                return self._round_plainly(job)
+            dampings[stray] = untried[stray].pop(0)
+            gate_up, middles = self._round_gate_up([job], dampings[0])
+            (tuned,) = self._descend([job], gate_up, self._round_down([job], gate_up, middles, dampings[1]), middles)
+
+    def _round_plainly(self, job: ExpertJob) -> TunedExpert:
+        source, sample, *schemes = job
+        gate_up, down = (round_to_nearest(*pair, self._kernels) for pair in zip(source, schemes, strict=True))
+        inputs = self._inputs[sample.tokens[sample.held_out]]
+        rounded = Expert(gate_up.decode(inputs.dtype), down.decode(inputs.dtype))
+        found, wanted = (self._activation(inputs @ expert.gate_up.T) @ expert.down.T for expert in (rounded, source))
+        (error,) = self._output_errors([found], [wanted], [sample])
+        return TunedExpert(gate_up, down, error, error)
+
+    def _round_gate_up(
+        self, jobs: Sequence[ExpertJob], damping: Damping = NO_DAMPING
+    ) -> tuple[Rounding, list[torch.Tensor]]:
         """Also returns the source's activations, which later steps aim at."""
         input_metrics, output_metrics, middles = [], [], []
         for source, sample, *_ in jobs:
@@ -88,12 +119,20 @@ class ExpertTuner:
             slopes = self._activation.with_slopes(gate_up[few])[1].flatten(1) * root[few]
             onward = product(source.down, self._compute_metric @ source.down)
             output_metrics.append(damped(gram(slopes).mul_(onward.repeat(2, 2)), _GATE_UP_OUTPUT_DAMPING))
+        input_metrics = [with_extra_damping(metric, damping.inputs) for metric in input_metrics]
+        output_metrics = [with_extra_damping(metric, damping.outputs) for metric in output_metrics]
         weights, schemes = [job.source.gate_up for job in jobs], [job.gate_up_scheme for job in jobs]
         return round_with_feedback(
             weights, input_metrics, output_metrics, schemes, self._tuning, self._kernels
         ), middles
 
-    def _round_down(self, jobs: Sequence[ExpertJob], gate_up: Rounding, middles: Sequence[torch.Tensor]) -> Rounding:
+    def _round_down(
+        self,
+        jobs: Sequence[ExpertJob],
+        gate_up: Rounding,
+        middles: Sequence[torch.Tensor],
+        damping: Damping = NO_DAMPING,
+    ) -> Rounding:
         weights, input_metrics, dtype = [], [], self._inputs.dtype
         for member, ((source, sample, *_), middle) in enumerate(zip(jobs, middles, strict=True)):
             root = sample.emphasis[sample.fit].sqrt().to(dtype)
@@ -101,7 +140,7 @@ class ExpertTuner:
             seen = self._activation(inputs @ gate_up.result(member).decode(dtype).T)
             lost = (middle[sample.fit] - seen).mul_(root)
             moment = gram(seen.mul_(root))
-            metric = damped(moment, 2 * (seen.shape[1] / sample.fitted) ** 0.5)
+            metric = damped(moment, 2 * (seen.shape[1] / sample.fitted) ** 0.5 + damping.inputs)
             # Down makes up for the part of gate+up's error that its own inputs predict: a ridge regression.
             regression = torch.cholesky_solve(
                 product(seen, lost) / mean_diagonal(moment), torch.linalg.cholesky(metric)
@@ -109,8 +148,8 @@ class ExpertTuner:
             down = source.down.float()
             weights.append(torch.addmm(down, down, regression.T))
             input_metrics.append(metric)
-        schemes = [job.down_scheme for job in jobs]
-        return round_with_feedback(weights, input_metrics, [self._metric], schemes, self._tuning, self._kernels)
+        schemes, output_metric = [job.down_scheme for job in jobs], with_extra_damping(self._metric, damping.outputs)
+        return round_with_feedback(weights, input_metrics, [output_metric], schemes, self._tuning, self._kernels)
 
     def _descend(
         self, jobs: Sequence[ExpertJob], gate_up: Rounding, down: Rounding, middles: Sequence[torch.Tensor]
@@ -135,10 +174,18 @@ class ExpertTuner:
     def _held_out_errors(
         self, descent: Descent, samples: Sequence[Sample], targets: Sequence[torch.Tensor]
     ) -> list[float]:
+        outputs = [descent.output(n, self._inputs[sample.tokens[sample.held_out]]) for n, sample in enumerate(samples)]
+        wanted = [target[sample.held_out] for sample, target in zip(samples, targets, strict=True)]
+        return self._output_errors(outputs, wanted, samples)
+
+    def _output_errors(
+        self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], samples: Sequence[Sample]
+    ) -> list[float]:
+        """Relative squared errors under the layer's metric, for the rows of each sample's held-out tokens."""
         sizes = []
-        for member, (sample, target) in enumerate(zip(samples, targets, strict=True)):
-            wanted = target[sample.held_out].float()
-            both = torch.stack([descent.output(member, self._inputs[sample.tokens[sample.held_out]]) - wanted, wanted])
+        for output, target, sample in zip(outputs, targets, samples, strict=True):
+            wanted = target.float()
+            both = torch.stack([output - wanted, wanted])
             sizes.append(((both @ self._metric) * both * sample.emphasis[sample.held_out]).sum((1, 2)))
         return [error / whole if whole else 0.0 for error, whole in torch.stack(sizes).tolist()]
 

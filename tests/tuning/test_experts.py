@@ -13,6 +13,7 @@ from m3q.tuning.experts import ExpertJob, ExpertTuner
 from m3q.tuning.feedback import Rounding
 from m3q.tuning.grids import IntegerGrid, round_to_nearest
 from m3q.tuning.samples import Sample
+from m3q.tuning.tolerance import LARGEST_ERROR
 
 CLAMPED = Activation(alpha=1.702, beta=1.0, limit=7.0)
 THREE_BITS = Scheme(3, 32)
@@ -132,3 +133,11 @@ def test_triton_path_reaches_the_loss_of_the_torch_path_at_real_size(triton_kern
     print(f"relative error: plain rounding {plain:.5f}, torch path {by_torch:.5f}, Triton path {by_triton:.5f}")
     assert by_triton == pytest.approx(by_torch, rel=0.01)
     assert by_triton < 0.8 * plain
+
+
+def test_expert_that_no_damping_brings_back_is_rounded_plainly(device, tuning, monkeypatch):
+    monkeypatch.setitem(LARGEST_ERROR, 3, 1e-3)
+    problem = Problem(128, 64, device)
+    tuned, plain = problem.tune(tuning, torch_kernels), problem.plain()
+    assert torch.equal(tuned.gate_up.codes, plain[0].codes) and torch.equal(tuned.down.codes, plain[1].codes)
+    assert tuned.error == pytest.approx(problem.error(*plain), rel=0.2)
