@@ -13,7 +13,7 @@ import pyjson5
 from m3q.configs.budget import Mix
 from m3q.configs.plan import PLAN_FORMAT, LayerWidths
 from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
-from m3q.configs.serve import SERVING_FIELDS, ServingBudget
+from m3q.configs.serve import SERVING_FIELDS, Cache, ServingBudget
 from m3q.configs.settings import settings_of
 from m3q.configs.stored import MAX_NESTING, require_fetched, require_small, too_deep
 from m3q.errors import InputError
@@ -177,6 +177,7 @@ def _fault(message: str, text: str) -> str:
         return message if text.strip() else "it is empty"
     line = text.count("\n", 0, max(int(found[1]) - 1, 0)) + 1
     plain = message.replace(found[0], "").replace("b'", "'")
+    plain = plain.removesuffix(" starting")
     return f"line {line}: " + re.sub(r"U\+([0-9a-f]{4,6})", lambda code: repr(chr(int(code[1], 16))), plain)
 
 
@@ -231,6 +232,8 @@ def _number(value: Any) -> float | None:
 
 def _serving(entry: Any, where: str) -> ServingBudget:
     given = _fields(entry, SERVING_FIELDS, where)
+    given |= {key: number for key in ("concurrency", "utilization") if (number := _number(given.get(key))) is not None}
+    given |= {key: name for key in ("cache", "indexer_cache") if (name := _named(given.get(key), list(Cache)))}
     try:
         return settings_of(ServingBudget, given)
     except InputError as error:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Budget, Mix
 from m3q.configs.gpus import Gpus
 from m3q.configs.measurement import LayerCosts
@@ -20,7 +22,7 @@ from m3q.sizing.build import Blueprint, Build
 from m3q.sizing.hardware import is_auto, named_gpus
 from m3q.sizing.layout import Layout
 from m3q.sizing.memory import Load, Share, fullest_share, stage_shares
-from m3q.sizing.solve import Pins, even_costs, least_bits, solve
+from m3q.sizing.solve import Pins, even_costs, layer_ranges, least_bits, solve
 
 _STEP = 1000  # a derived ceiling is a whole number of thousandths of a bit
 
@@ -147,9 +149,20 @@ class Problem:
         return Load(context, self.budget.concurrency or 1, self.budget.caches, self.budget.vision)
 
     def at(self, bits: float) -> Build:
-        """With this mean in every layer."""
+        """With this mean width, as evenly over the layers as the pins allow."""
+        layers = self.model.architecture.moe_layers
+        means = [bits] * len(layers)
+        if self.file.pinned:
+            least, most = self._layer_ranges
+            room = (most - least).mean()
+            means = (least + (most - least) * (bits - least.mean()) / room if room else least).tolist()
         build = Build.planned(self.model, Plan(self.group_size, self.dense_bits, {}, self.dense_pins))
-        return replace(build, layer_bits=dict.fromkeys(self.model.architecture.moe_layers, bits))
+        return replace(build, layer_bits=dict(zip(layers, means, strict=True)))
+
+    @cached_property
+    def _layer_ranges(self) -> np.ndarray:
+        architecture = self.model.architecture
+        return layer_ranges(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned)
 
     def layout(self, build: Build) -> Layout:
         return Layout.choose(build, self.gpus.count if self.gpus else 1, self.needs_plugin)

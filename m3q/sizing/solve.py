@@ -49,6 +49,13 @@ def least_bits(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> f
     return int((np.maximum(widths, WIDTHS[0]) * sizes).sum()) / int(sizes.sum())
 
 
+def layer_ranges(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> np.ndarray:
+    """`[2, layer]`: the narrowest and the widest mean that the pins leave to each layer."""
+    widths, sizes = _items(layers, experts, mix, pinned)
+    ends = (np.where(widths > 0, widths, end) for end in (WIDTHS[0], WIDTHS[-1]))
+    return np.array([np.average(each, axis=(1, 2), weights=sizes) for each in ends])
+
+
 def predicted_loss(costs: Mapping[int, LayerCosts], widths: Mapping[int, LayerWidths]) -> float:
     """KL in nats a token, before tuning wins any of it back."""
     places = {layer: np.searchsorted(WIDTHS, np.array(parts))[..., None] for layer, parts in widths.items()}

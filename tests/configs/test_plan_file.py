@@ -70,6 +70,13 @@ def test_later_pins_override_earlier_ones_and_the_layers(load):
     assert [pinned[1, "down", expert] for expert in range(4)] == [2, 4, 8, 2]
 
 
+def test_serving_budget_reads_as_the_other_keys_do(load):
+    typed = load(
+        "{Serving: {GPUs: '2x96GB', context: '3k', concurrency: '2', cache: 'FP8', utilization: '0.9'}}"
+    ).serving
+    assert (typed.context, typed.concurrency, typed.caches, typed.utilization) == (3072, 2, ("fp8", "fp8"), 0.9)
+
+
 def test_many_pins_that_each_cover_the_whole_model(tmp_path):
     pins = ",".join(f'{{bits: {2 + number % 3}, experts: "0-{255 - number % 2}"}}' for number in range(15_000))
     (tmp_path / "plan.json").write_text(f"// one comment\n{{pins: [{pins}]}}")

@@ -161,6 +161,12 @@ def test_next_command_keeps_each_stage_of_a_pipeline_within_its_gpu(config_of, t
     assert 0 <= solved["each_gpu"]["spare_bytes"] < 20e6, "the stage that wants the most bits is filled to the brim"
 
 
+def test_pins_that_overflow_one_stage_are_refused_though_their_mean_fits(config_of, tmp_path):
+    (tmp_path / "pins.json").write_text('{pins: [{layers: "20-39", bits: 8}]}')
+    words = "quantize", config_of("MiniMax-M3"), "--gpus", "3x96GB", "--plan", tmp_path / "pins.json"
+    assert "too large for each of 3" in runs.command(*words, "-o", tmp_path / "out", status=2).stderr
+
+
 def test_a_pipeline_gets_the_bits_that_its_folder_is_named_for(config_of):
     found = plan(config_of("MiniMax-M3"), "--gpus", "3x96GB", "--context", "100k")
     assert found["fits"] and found["expert_bits"] == pytest.approx(found["bits"], abs=0.001)
