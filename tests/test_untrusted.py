@@ -158,7 +158,7 @@ def test_links_to_private_files_are_not_followed_into_an_output(editable, tmp_pa
     run = runs.command(*commands(source, tmp_path)[name], folder=tmp_path / name)
     written = runs.contents(run.folder)
     assert written["LICENSE"] == b"terms" and not any(SECRET.encode() in content for content in written.values())
-    assert run.manifest["left_out"].keys() == {"README.md", "NOTICE", "home"}
+    assert run.manifest["left_out"].keys() == {"README.md", "NOTICE", "home", "terms"}
 
 
 def test_pointer_among_the_side_files_is_not_copied(editable, tmp_path):

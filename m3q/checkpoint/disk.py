@@ -28,16 +28,23 @@ def require_disk(wanted: Sequence[tuple[Path, int]]) -> None:
             )
 
 
-def share(original: Path, twin: Path) -> bool:
-    """Make `twin` a clone of the file, or else a hard link to it. False if the file system allows neither."""
+def clone(original: Path, twin: Path) -> bool:
+    """Make a copy that shares the original's blocks until either changes. False if the file system cannot."""
     try:
-        with original.open("rb") as source, replacing(twin) as clone:
-            fcntl.ioctl(clone.fileno(), _FICLONE, source.fileno())
+        with original.open("rb") as source, replacing(twin) as copy:
+            fcntl.ioctl(copy.fileno(), _FICLONE, source.fileno())
     except OSError:
-        try:
-            twin.unlink(missing_ok=True)
-            os.link(original.resolve(), twin)  # the hub's cache holds symbolic links
-        except OSError:
-            return False
-        sync_folder(twin.parent)
+        return False
+    return True
+
+
+def hard_link(original: Path, twin: Path) -> bool:
+    """False if the file system cannot."""
+    try:
+        twin.parent.mkdir(parents=True, exist_ok=True)
+        twin.unlink(missing_ok=True)
+        os.link(original.resolve(), twin)  # the hub's cache holds symbolic links
+    except OSError:
+        return False
+    sync_folder(twin.parent)
     return True

@@ -176,6 +176,10 @@ def read_index(folder: Path) -> dict[str, str]:
     return shard_of
 
 
+def shard_names(folder: Path) -> list[str]:
+    return sorted(set(read_index(folder).values())) if (folder / INDEX_FILE).exists() else [SINGLE_SHARD]
+
+
 def _read_headers(folder: Path, header_of: HeaderReader) -> dict[str, StoredTensor]:
     # Only what the index names belongs to the model: M3.1-Flash keeps a draft model's shards in a subfolder.
     if (folder / INDEX_FILE).exists():

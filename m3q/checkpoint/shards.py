@@ -36,6 +36,11 @@ class Shard:
     def nbytes(self) -> int:
         return sum(entry.spec.nbytes for entry in self.entries.values())
 
+    @property
+    def sources(self) -> set[Path]:
+        """The files that it copies bytes from."""
+        return {entry.content.shard for entry in self.entries.values() if isinstance(entry.content, StoredTensor)}
+
     def is_in(self, folder: Path) -> bool:
         """Whether the file is there, whole, and has these tensors."""
         try:
@@ -43,14 +48,14 @@ class Shard:
         except InputError:
             return False
 
-    def write(self, folder: Path, tuned: Mapping[str, torch.Tensor]) -> None:
-        """The announced tensors are written, and nothing else, so a matrix that an engine forgot is an error."""
+    def write(self, folder: Path, tuned: Mapping[str, torch.Tensor]) -> str:
+        """Write the announced tensors, so that one which `tuned` lacks is an error. Returns the checksum."""
 
         def fetch(name: str) -> torch.Tensor | StoredTensor:
             content = self.entries[name].content
             return content() if callable(content) else content or tuned[name]
 
-        stream_shard(folder / self.name, self.specs, fetch)
+        return stream_shard(folder / self.name, self.specs, fetch)
 
 
 def shards_by_layer(entries: Mapping[int | None, Mapping[str, Entry]], layers: int) -> dict[int | None, Shard]:

@@ -1,103 +1,196 @@
-"""Everything in a checkpoint's folder that is not its weights: tokenizer, templates, licence, a draft model."""
+"""The files beside the weights that belong to a model: tokenizer, templates, configs, licence, code, a draft model.
 
+An output is made to be uploaded, so a file is copied only if its name is known. All others are listed as left out.
+"""
+
+import json
 import os
-import shutil
-from collections.abc import Collection
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
-from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, Checkpoint, is_own, require_content
-from m3q.configs.manifest import MANIFEST_FILE, WORK_FOLDER
-from m3q.configs.stored import HALF_WRITTEN, MAX_NESTING, replacing, too_deep
+from m3q.checkpoint.checksums import cached_checksum, checksum_of
+from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, is_own, require_content, shard_names
+from m3q.configs.card import CARD_FILE, SOURCE_CARD_FILE
+from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, WORK_FOLDER
+from m3q.configs.stored import HALF_WRITTEN, MAX_NESTING, read_json, require_small, too_deep
 from m3q.errors import InputError
 
 FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".bin.index.json")
-_HOUSEKEEPING = {".git", ".cache", "__pycache__", WORK_FOLDER}
 MODELOPT_FILE = "hf_quant_config.json"
 _SOURCE_QUANTIZATION = {MODELOPT_FILE, "quantization_config.json", "quantize_config.json"}
+_HOUSEKEEPING = {".git", ".cache", "__pycache__", WORK_FOLDER}
+_TEMPLATE_FOLDER = "additional_chat_templates"
+_SETTINGS = re.compile(
+    r"(tokenizer|vocab|added_tokens|special_tokens_map|chat_template)\.json|chat_template\.jinja|(vocab|merges)\.txt"
+    r"|(tokenizer|generation|(video_)?(pre)?processor)_config\.json|(tokenizer|spiece|tiktoken)\.model"
+    rf"|{_TEMPLATE_FOLDER}/[^/]+\.jinja"
+)
+_PAPERS = re.compile(
+    r"(?!.*(key|token|secret))(model[-_])?(licen[cs]e|notice|copying|use_policy)s?([-_][\w.-]*?)?(\.(txt|md|rst|pdf))?"
+    r"|_*readme(\.source)?\.md|\.gitattributes|configuration\.json",
+    re.IGNORECASE,
+)
+_CODE = re.compile(r"(configuration|modell?ing|tokenization|(image_|video_)?process(ing|or))(_\w+)?\.py")
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
+_DRAFT = re.compile(r"draft|dspark|dflash|eagle|medusa|mtp|speculat", re.IGNORECASE)
+_MOST_LISTED = 20  # of a folder that has more files, only its own name is listed
+
+
+def is_setting(name: str) -> bool:
+    """Whether a server or transformers reads the file to run the model."""
+    return name in (CONFIG_FILE, INDEX_FILE, *_SOURCE_QUANTIZATION) or bool(_SETTINGS.fullmatch(name))
+
+
+def settings_in(folder: Path) -> list[str]:
+    paths = sorted([*folder.iterdir(), *(folder / _TEMPLATE_FOLDER).glob("*")])
+    return [name for path in paths if is_setting(name := path.relative_to(folder).as_posix()) and path.is_file()]
 
 
 @dataclass(frozen=True)
 class SideFiles:
-    folder: Path
-    kept: dict[str, str]  # name to its name in the output
-    left_out: dict[str, str]  # name to reason
+    """The folder is listed at the first use, and again by `current`."""
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, reserved: Collection[str] = ()) -> "SideFiles":
-        """`reserved` names the files that the output has its own version of."""
-        folder = checkpoint.folder
-        model_files = {
-            folder / CONFIG_FILE,
-            folder / INDEX_FILE,
-            folder / MANIFEST_FILE,
-            *(t.shard for t in checkpoint.tensors.values()),
-        }
-        kept, left_out = {}, {}
-        for path in sorted(set(_walk(folder)) - model_files):
-            name = path.relative_to(folder).as_posix()
-            if "\n" in name:
-                left_out[ascii(name)] = "a name with a line break"
-            elif reason := _reason_to_leave(path, folder, name, reserved):
-                left_out[name] = reason
-            elif not os.access(path, os.R_OK):
-                raise InputError(f"{path} cannot be read. Restore it, or remove it from the source.")
-            else:
-                require_content(path)
-                kept[name] = name
-        return cls(folder, kept, left_out)
+    folder: Path
+    reserved: Collection[str] = ()  # files that describe the folder's checkpoint, and not the output
+    overrides: Mapping[str, bytes | None] = field(default_factory=dict)  # an adapter's; None drops the file
+
+    def current(self) -> "SideFiles":
+        return replace(self)
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """The files to copy, each to its name in the output. The output has its own card."""
+        names = {name: name for name, reason in self._reasons.items() if not reason}
+        if CARD_FILE in names:
+            names[CARD_FILE] = SOURCE_CARD_FILE
+            while names[CARD_FILE] in names:
+                names[CARD_FILE] = f"_{names[CARD_FILE]}"
+        return names
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """Name to reason."""
+        renamed = {old: new for old, new in self.kept.items() if old != new}
+        reasons = {name: reason for name, reason in self._reasons.items() if reason}
+        return reasons | {old: f"the output has its own, and keeps this one as {new}" for old, new in renamed.items()}
 
     @property
     def total_bytes(self) -> int:
         return sum((self.folder / name).stat().st_size for name in self.kept)
 
-    def renaming(self, name: str, new_name: str) -> "SideFiles":
-        """For a file that the output has its own version of, and that is still worth having."""
-        if name not in self.kept:
-            return self
-        while new_name in self.kept:
-            new_name = f"_{new_name}"
-        reason = f"the output has its own, and keeps this one as {new_name}"
-        return SideFiles(self.folder, self.kept | {name: new_name}, self.left_out | {name: reason})
+    def contents(self) -> dict[str, Path | bytes]:
+        """By the name in the output."""
+        copied = {new: self.folder / old for old, new in self.kept.items()}
+        return {**copied, **{name: content for name, content in self.overrides.items() if content is not None}}
 
-    def copy_to(self, destination: Path) -> None:
-        destination.mkdir(exist_ok=True)
-        for name, new_name in self.kept.items():
-            if not (destination / new_name).exists():
-                with (self.folder / name).open("rb") as original, replacing(destination / new_name) as copy:
-                    shutil.copyfileobj(original, copy)
+    def checksums(self) -> dict[str, str | None]:
+        contents = sorted(self.contents().items())
+        return {name: cached_checksum(it) if isinstance(it, Path) else checksum_of(it) for name, it in contents}
+
+    @cached_property
+    def _reasons(self) -> dict[str, str | None]:
+        """For each file, why it is left out, or None."""
+        own = {CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, *shard_names(self.folder)}
+        belongs, reasons = _belonging_in(self.folder), dict[str, str | None]()
+        for top in sorted(path for path in self.folder.iterdir() if path.name not in _HOUSEKEEPING):
+            in_draft = _belonging_in(top, is_draft=True) if _is_draft(top) else None
+            is_wanted = in_draft or top.name == _TEMPLATE_FOLDER
+            paths = list(islice(_walk(top), None if is_wanted else _MOST_LISTED + 1))
+            if not is_wanted and len(paths) > _MOST_LISTED:
+                reasons[_printable(top.name)] = "a folder that does not belong to the model"
+                continue
+            for path in paths:
+                if (name := path.relative_to(self.folder).as_posix()) not in own:
+                    is_known = in_draft(path.relative_to(top).as_posix()) if in_draft else belongs(name)
+                    reasons[_printable(name)] = self._reason_to_leave(path, name, is_known)
+        return reasons
+
+    def _reason_to_leave(self, path: Path, name: str, is_known: bool) -> str | None:
+        if "\n" in name:
+            return "a name with a line break"
+        if path.is_dir():
+            return "another m3q output" if _is_output(path) else "a link to a folder"
+        if not path.is_file():
+            return "a broken link or a special file"
+        if not is_own(path, self.folder):
+            return "a link to a file outside the checkpoint"
+        if name in self.overrides:
+            return "the adapter's own tokenizer or template took its place"
+        if name in self.reserved:
+            return "describes the source, and not this output"
+        if name in _SOURCE_QUANTIZATION:
+            return "describes the source's number format"
+        if not is_known:
+            is_weights = name.endswith((*FOREIGN_WEIGHTS, ".safetensors"))
+            other = "a half-written file" if name.endswith(HALF_WRITTEN) else "not a file of the model"
+            return "weights that are not in the source's index" if is_weights else other
+        if not os.access(path, os.R_OK):
+            raise InputError(f"{path} cannot be read. Restore it, or remove it from the source.")
+        require_content(path)
+        return None
 
 
-def _walk(folder: Path, depth: int = 0) -> list[Path]:
-    """Files, and in place of its contents each folder that must not be entered."""
-    if depth > MAX_NESTING:
-        raise too_deep(str(folder))
-    found = []
-    for path in folder.iterdir():
-        if path.name not in _HOUSEKEEPING:
-            enter = path.is_dir() and not path.is_symlink() and not _is_output(path)
-            found += _walk(path, depth + 1) if enter else [path]
+def _belonging_in(folder: Path, *, is_draft: bool = False) -> Callable[[str], bool]:
+    """A test of the names that belong to the model in this folder."""
+    code = _model_code(folder)
+
+    def belongs(name: str) -> bool:
+        is_part = name.endswith(".safetensors") if is_draft else name in (PLAN_FILE, MEASUREMENT_FILE)
+        return is_setting(name) or name in code or ("/" not in name and (is_part or bool(_PAPERS.fullmatch(name))))
+
+    return belongs
+
+
+def _model_code(folder: Path) -> set[str]:
+    """The modules that have transformers' names or that a config names, and those that they import."""
+    waiting = [path.name for path in folder.glob("*.py") if _CODE.fullmatch(path.name)]
+    for name in (name for name in settings_in(folder) if name.endswith("config.json")):
+        with suppress(InputError):
+            named = json.dumps(read_json(folder / name).get("auto_map"))
+            waiting += [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', named)]
+    found = set()
+    while waiting:
+        if (name := waiting.pop()) not in found and (folder / name).is_file() and is_own(folder / name, folder):
+            found.add(name)
+            text = require_small(folder / name).read_text(encoding="utf-8", errors="replace")
+            waiting += [f"{module or member}.py" for module, member in _RELATIVE_IMPORT.findall(text)]
     return found
 
 
+def _is_draft(path: Path) -> bool:
+    """A folder with the weights of a model for speculative decoding. A trainer's checkpoint is none."""
+    if not _can_enter(path) or not any(path.glob("*.safetensors")):
+        return False
+    config = {}
+    with suppress(InputError):
+        config = read_json(path / CONFIG_FILE)
+    return bool(_DRAFT.search(f"{path.name} {config.get('architectures')} {config.get('model_type')}"))
+
+
+def _walk(path: Path, depth: int = 0) -> Iterator[Path]:
+    """Files, and in place of its contents each folder that must not be entered."""
+    if depth > MAX_NESTING:
+        raise too_deep(str(path))
+    if not _can_enter(path):
+        yield path
+        return
+    for member in sorted(path.iterdir()):
+        if member.name not in _HOUSEKEEPING:
+            yield from _walk(member, depth + 1)
+
+
+def _can_enter(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK) and not _is_output(path)
+
+
 def _is_output(folder: Path) -> bool:
-    return (folder / MANIFEST_FILE).exists() or (folder / WORK_FOLDER).exists()
+    return any(os.path.exists(folder / name) for name in (MANIFEST_FILE, WORK_FOLDER))  # noqa: PTH110 (never raises)
 
 
-def _reason_to_leave(path: Path, folder: Path, name: str, reserved: Collection[str]) -> str | None:
-    if path.is_dir():
-        return "another m3q output" if _is_output(path) else "a link to a folder"
-    if not path.is_file():
-        return "a broken link or a special file"
-    if not is_own(path, folder):
-        return "a link to a file outside the checkpoint"
-    if name in reserved:
-        return "describes the source, and not this output"
-    if name.endswith(HALF_WRITTEN):
-        return "a half-written file"
-    if name in _SOURCE_QUANTIZATION:
-        return "describes the source's number format"
-    # Servers load every shard that they find at the top level.
-    if "/" not in name and name.endswith((*FOREIGN_WEIGHTS, ".safetensors")):
-        return "weights that are not in the source's index"
-    return None
+def _printable(name: str) -> str:
+    return ascii(name) if "\n" in name else name

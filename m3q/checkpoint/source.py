@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from m3q.checkpoint import hub
-from m3q.checkpoint.checksums import checksum
+from m3q.checkpoint.checksums import cached_checksum
 from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.header import StoredTensor, parse_header, read_header
-from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, SINGLE_SHARD, Checkpoint, read_index
-from m3q.checkpoint.side_files import FOREIGN_WEIGHTS
+from m3q.checkpoint.reader import CONFIG_FILE, Checkpoint, shard_names
+from m3q.checkpoint.side_files import FOREIGN_WEIGHTS, settings_in
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
 from m3q.configs.paths import user_path
 from m3q.configs.stored import MAX_JSON_BYTES, digest
@@ -26,7 +26,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FOREIGN = [f"*{end}" for end in FOREIGN_WEIGHTS]
 _USUAL_HEADER_BYTES = 1 << 17
-_CONNECTIONS = 8
+_CONNECTIONS, _READERS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -75,17 +75,29 @@ class Source:
         return Source.locate(self.name, self.revision).with_adapter(self.adapter)
 
     def fingerprint(self) -> str:
+        """Tells models apart quickly, from a sample of their bytes. `checksum` sees every byte."""
         own = self.revision or Checkpoint.open(self.folder).fingerprint()
         if not self.adapter:
             return own
         return digest(own, *(_file_digest(self.adapter / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)))
 
+    def files(self) -> dict[str, Path]:
+        """Those that decide what the model computes, by name. For a hub id, its revision stands for its own."""
+        names = [] if self.revision else [*shard_names(self.folder), *settings_in(self.folder)]
+        paths = {name: self.folder / name for name in names}
+        if self.adapter:
+            names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *settings_in(self.adapter)]
+            paths |= {f"the adapter's {name}": self.adapter / name for name in names}
+        return paths
+
     def checksum(self) -> str:
-        """Changes with any byte of the model's files or the adapter's. `fingerprint` only samples them."""
-        folders = [*([] if self.revision else [self.folder]), *filter(None, [self.adapter])]
-        files = (path for folder in folders for path in sorted(folder.iterdir()) if path.is_file())
-        kept = (path for path in files if path.suffix != ".md" and not path.name.startswith("m3q-"))
-        return digest(self.revision, [(path.name, checksum(path)) for path in kept])
+        """Changes with any byte of `files`. The first call for a large checkpoint reads all of it."""
+        files = self.files()
+        with ThreadPoolExecutor(_READERS) as pool:
+            return self.checksum_from(dict(zip(files, pool.map(cached_checksum, files.values()), strict=True)))
+
+    def checksum_from(self, by_file: Mapping[str, str | None]) -> str:
+        return digest(self.revision, by_file)
 
     def describe(self) -> dict[str, Any]:
         """For the manifest of what is made from it."""
@@ -132,8 +144,7 @@ class Source:
     def _absent_shards(self) -> list[Path]:
         if not self.revision:
             return []
-        names = {*read_index(self.folder).values()} if (self.folder / INDEX_FILE).exists() else {SINGLE_SHARD}
-        return [self.folder / name for name in sorted(names) if not (self.folder / name).exists()]
+        return [self.folder / name for name in shard_names(self.folder) if not (self.folder / name).exists()]
 
     def _remote_headers(self, shards: list[Path]) -> dict[Path, dict[str, StoredTensor]]:
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
@@ -146,8 +157,10 @@ def source_named_by(manifest: Manifest, locate: Callable[[str], Source] = Source
     try:
         original = locate(f"{name}@{revision}" if revision else str(name))
         original = as_read_for(manifest, original)
-        if original.fingerprint() != manifest.source.get("fingerprint"):
-            raise InputError("Its adapter has changed since." if original.adapter else "It has changed since.")
+        checksum = manifest.source.get("checksum")  # version 1 has none
+        is_same = original.fingerprint() == manifest.source.get("fingerprint")
+        if not is_same or (checksum and checksum != original.checksum()):
+            raise InputError("It or its adapter has changed since." if original.adapter else "It has changed since.")
     except InputError as error:
         raise InputError(f"The original that the manifest names, {name}, cannot be used. {error}") from error
     return original

@@ -20,7 +20,7 @@ def convert(
     checkpoint: options.Checkpoint = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Output folder.", show_default="NAME-TARGET")] = None,
     text_only: Annotated[bool, Option("--text-only", help="Drop the vision tower.")] = False,
-    link: Annotated[bool, Option(help="Clone or hard-link the shards that do not change.")] = True,
+    link: Annotated[bool, Option(help="Hard-link unchanged shards, so that editing one edits the source's.")] = False,
     dialect: Annotated[Dialect | None, Option(help="Whose FP4 format.", show_default="modelopt for nvfp4")] = None,
     activations: Annotated[
         Activations | None,

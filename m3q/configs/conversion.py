@@ -45,7 +45,7 @@ class Conversion(TuningRecipe):
     dense_format: DenseFormat = DenseFormat.BF16
     router_dtype: RouterDtype = RouterDtype.SOURCE
     text_only: bool = False
-    link: bool = True
+    link: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,7 @@
 import os
 import platform
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,7 +13,7 @@ from m3q.configs.plan import LayerWidths, width_shares
 from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
 from m3q.errors import InputError
 
-MANIFEST_FORMAT = StoredFormat("m3q-manifest", 1, MAX_JSON_VALUES)
+MANIFEST_FORMAT = StoredFormat("m3q-manifest", 2, MAX_JSON_VALUES)
 MANIFEST_FILE = "m3q-manifest.json"
 PLAN_FILE = "m3q-plan.json"
 MEASUREMENT_FILE = "m3q-measurement.json"
@@ -37,11 +37,26 @@ class Manifest:
     files: list[str]
     conversion: dict[str, Any] | None = None
     serving: dict[str, Any] | None = None  # the GPUs and the load that it was made for, as `Budget`'s fields
+    checksums: dict[str, str] = field(default_factory=dict)  # version 1 has none
+    input_checksum: str | None = None
 
     @property
     def is_rounded(self) -> bool:
         """Whether the values have lost something since the source, whatever format they are in now."""
         return self.conversion is None or bool(self.conversion.get("is_rounded"))
+
+    @property
+    def rounded_bits(self) -> float | None:
+        """The fewest bits that the experts have had at any step, if they were ever rounded."""
+        earlier = [self.source.get("rounded_bits"), (self.conversion or {}).get("from", {}).get("rounded_bits")]
+        known = [bits for bits in earlier if isinstance(bits, int | float)]
+        return min([*known, self.expert_bits]) if self.is_rounded else None
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of all that were merged into the weights, at any step."""
+        paths = [*self.source.get("earlier_adapters", []), self.source.get("adapter")]
+        return [PurePosixPath(str(path)).name for path in paths if path]
 
     @property
     def group_size(self) -> int | None:
@@ -55,8 +70,8 @@ class Manifest:
     def unreached_experts(self) -> int:
         return sum(layer.get("tokens", []).count(0) for layer in self.layers.values())
 
-    def save(self, path: Path) -> None:
-        MANIFEST_FORMAT.write(path, asdict(self))
+    def encode(self) -> bytes:
+        return MANIFEST_FORMAT.encode(asdict(self))
 
     @classmethod
     def of(cls, folder: Path) -> "Manifest | None":
@@ -68,11 +83,11 @@ class Manifest:
             manifest = cls(**MANIFEST_FORMAT.read(path))
         except TypeError as error:
             raise InputError(f"{path} is damaged ({error!a:.200}). {_RESTORE}") from error
-        if field := next((name for name, is_sound in manifest._soundness().items() if not is_sound), None):
-            raise InputError(f"{path} is damaged, in its {field}. {_RESTORE}")
+        if part := next((name for name, is_sound in manifest._soundness().items() if not is_sound), None):
+            raise InputError(f"{path} is damaged, in its {part}. {_RESTORE}")
         # --overwrite deletes the files listed here.
         home = os.path.realpath(path.parent)
-        for name in map(PurePosixPath, manifest.files):
+        for name in map(PurePosixPath, {*manifest.files, *manifest.checksums}):
             if ".." in name.parts or not Path(os.path.realpath(home / name.parent)).is_relative_to(home):
                 raise InputError(f"{path} lists a file outside its folder. Do not trust this checkpoint.")
         return manifest
@@ -83,6 +98,7 @@ class Manifest:
         return {
             "source": _has(self.source, name=str, total_bytes=int)
             and _are_names([self.source["name"], self.source.get("revision") or ""])
+            and _are_names(self.source.get("earlier_adapters", []))
             and not self.source["name"].startswith("-"),
             "settings": _has(self.settings),
             "calibration": data is None
@@ -95,6 +111,7 @@ class Manifest:
             ),
             "left_out": _has(self.left_out) and _are_names([*self.left_out, *self.left_out.values()]),
             "files": _are_names(self.files),
+            "checksums": _has(self.checksums) and _are_names([*self.checksums, *self.checksums.values()]),
             "conversion": _has(conversion) and all(_has(conversion.get(key, {})) for key in ("from", "made_with")),
         }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from m3q.configs.scheme import WIDTHS
-from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
+from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat, replacing
 from m3q.errors import InputError
 
 MEASUREMENT_FORMAT = StoredFormat("m3q-measurement", 1, MAX_JSON_VALUES)
@@ -34,9 +34,13 @@ class Measurement:
     made_from: Mapping[str, Any]  # the source, data and group size that the costs hold for
     layers: Mapping[int, LayerCosts]
 
-    def save(self, path: Path) -> None:
+    def encode(self) -> bytes:
         layers = {str(index): asdict(costs) for index, costs in sorted(self.layers.items())}
-        MEASUREMENT_FORMAT.write(path, {"made_from": self.made_from, "widths": WIDTHS, "layers": layers})
+        return MEASUREMENT_FORMAT.encode({"made_from": self.made_from, "widths": WIDTHS, "layers": layers})
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as file:
+            file.write(self.encode())
 
     @classmethod
     def load(cls, path: Path) -> "Measurement":

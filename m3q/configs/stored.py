@@ -118,9 +118,13 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return _render(content).encode() + b"\n"
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     with replacing(path) as file:
-        file.write(_render(content).encode() + b"\n")
+        file.write(json_bytes(content))
 
 
 def _render(value: Any, indent: str = "") -> str:
@@ -140,8 +144,12 @@ class StoredFormat:
     version: int
     most_values: float = math.inf  # for a file that comes with a checkpoint
 
+    def encode(self, content: Mapping[str, Any]) -> bytes:
+        return json_bytes({"format": self.name, "version": self.version, **content})
+
     def write(self, path: Path, content: Mapping[str, Any]) -> None:
-        write_json(path, {"format": self.name, "version": self.version, **content})
+        with replacing(path) as file:
+            file.write(self.encode(content))
 
     def read(self, path: Path) -> dict[str, Any]:
         return self.content_of(read_json(path, self.most_values), path)

@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from m3q.checkpoint.shards import Entry, Shard
 from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.work import Identity, WorkFolder
 from m3q.configs.conversion import Conversion, DenseFormat, Dialect, RouterDtype, Target
 from m3q.configs.effort import Effort
 from m3q.configs.progress import Progress
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, PLAIN, Scheme
+from m3q.convert.copying import Twins
 from m3q.convert.decoded import layer_shards
 from m3q.convert.draft import Draft, Naming, specs_of
 from m3q.convert.repack import rows_of
@@ -83,12 +83,10 @@ class Fp4Job:
     def draft(self, naming: Naming) -> Draft:
         return Fp4Output(self, naming).draft()
 
-    def write(
-        self, naming: Naming, draft: Draft, twins: dict[str, Path], work: WorkFolder, progress: Progress
-    ) -> list[Report]:
+    def write(self, naming: Naming, draft: Draft, twins: Twins, work: WorkFolder, progress: Progress) -> list[Report]:
         return Fp4Output(self, naming).write(work, progress)
 
-    def require_feasible(self, work: WorkFolder, settings: dict[str, object]) -> None:
+    def require_feasible(self, work: WorkFolder, run: Identity) -> None:
         total = 0
         for role, shape in self.tuning.architecture.shapes().items():
             scheme = self.scheme if role.kind is Kind.EXPERT else MXFP8 if self.is_mxfp8(role, shape) else None
@@ -98,7 +96,7 @@ class Fp4Job:
                     f"{scheme} needs multiples of {_ROW_MULTIPLE} × {scheme.group_size}. Choose another target."
                 )
             total += round(math.prod(shape) * (scheme.bits / 8 + 1 / scheme.group_size if scheme else 2))
-        require_room(self.tuning, self.tuning.measured_windows(for_widths=False), total, work, settings)
+        require_room(self.tuning, self.tuning.measured_windows(for_widths=False), total, work, run)
 
 
 @dataclass(frozen=True)
@@ -128,11 +126,12 @@ class Fp4Output:
         tuning = self.job.tuning
         stream = StreamedModel(self.naming.model, tuning.windows.shape[1], tuning.device)
         tuning.remember_windows(work)
-        if not self.shards[None].is_in(work.staged):
-            self.shards[None].write(work.staged, {})
-        with limited_memory(tuning.device, tuning.recipe.max_memory):
+        if not work.has_shard(self.shards[None]):
+            work.stage_shard(self.shards[None], {})
+        with limited_memory(tuning.device, tuning.recipe.max_memory), work.inputs.hashing_in_background():
             if len(windows := tuning.measured_windows(for_widths=False)):
                 measure(stream, windows, None, tuning.recipe.seed, TeamStore(work), progress)
+                work.confirm_inputs()
             tuning_pass = TuningPass(tuning, stream, TeamStore(work), progress)
             return tuning_pass.run(self.shards, partial(self._convert_layer, tuning_pass))
 

@@ -1,7 +1,8 @@
 """Rounding a rounded checkpoint adds the errors up, so the FP4 targets start from the original where they can."""
 
+from m3q.checkpoint.ownership import require_outside
 from m3q.checkpoint.source import Source, source_named_by
-from m3q.checkpoint.work import WorkFolder, require_outside
+from m3q.checkpoint.work import WorkFolder
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.errors import InputError

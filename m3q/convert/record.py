@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from m3q.configs.card import CARD_FILE
-from m3q.configs.manifest import MANIFEST_FILE, Manifest, library_versions
+from m3q.checkpoint.card import Serving
+from m3q.configs.manifest import Manifest, library_versions
 from m3q.convert.checks.findings import Findings
 from m3q.convert.draft import Draft
 from m3q.models.inventory import quantization_section
@@ -19,6 +19,7 @@ def manifest_of(
     earlier: Manifest | None,
     was_rounded: bool,
     settings: dict[str, Any],
+    serving: dict[str, Any] | None,
     calibration: dict[str, Any] | None,
     reports: Sequence[Mapping[str, Any]],
     left_out: Mapping[str, str],
@@ -33,7 +34,9 @@ def manifest_of(
     if choices := sum(report.get("routing_choices", 0) for report in reports):
         changed = sum(report.get("routing_changed", 0) for report in reports)
         notes.append(f"BF16 routers change {changed:,} of {choices:,} routing choices ({changed / choices:.3%}).")
-    serving = earlier.serving if earlier else None
+    description = draft.why
+    if (bits := read_from["rounded_bits"]) and not survey.is_coarse:
+        description = f"{bits:.3g}-bit values, decoded to a wider type that transformers and vLLM load with no plugin"
     made_with = (
         {} if not earlier or reports else {**(earlier.conversion or {}).get("made_with", {}), **earlier.settings}
     )
@@ -47,16 +50,21 @@ def manifest_of(
         total_bytes=survey.total_bytes,
         layers=layers,
         left_out={**left_out, **draft.left_out},
-        files=sorted({*files, MANIFEST_FILE, CARD_FILE}),
+        files=list(files),
         serving=serving,
         conversion={
             "from": read_from,
             "made_with": made_with,
             "is_rounded": was_rounded or survey.is_coarse,
             "quant_method": quantization_section(draft.config).get("quant_method"),
-            "description": draft.why,
+            "description": description,
             "needs_plugin": bool(findings.plugin_reason),
             "serve_flags": serve_flags(survey, serving),
             "notes": notes,
         },
     )
+
+
+def serving_of(manifest: Manifest) -> Serving:
+    found = manifest.conversion or {}
+    return Serving(found["description"], found["serve_flags"], found["needs_plugin"], notes=found["notes"])

@@ -5,33 +5,34 @@ from pathlib import Path
 
 import torch
 
+from m3q.checkpoint.checksums import InputFiles
 from m3q.checkpoint.disk import require_disk
-from m3q.checkpoint.reader import CONFIG_FILE, Checkpoint
-from m3q.checkpoint.side_files import MODELOPT_FILE, SideFiles
+from m3q.checkpoint.ownership import output_folder, require_ancestors_spared
+from m3q.checkpoint.publish import begin, complete, publish, require_undamaged, side_files_of
+from m3q.checkpoint.side_files import MODELOPT_FILE
 from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import WorkFolder, output_folder
-from m3q.checkpoint.writer import write_index
-from m3q.configs.card import CARD_FILE
+from m3q.checkpoint.work import Identity, WorkFolder
 from m3q.configs.conversion import Conversion, Target
-from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
+from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
-from m3q.configs.stored import replacing, write_json
-from m3q.convert.card import SOURCE_CARD_FILE, model_card
+from m3q.configs.stored import json_bytes
 from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.checks.structure import check_structure
 from m3q.convert.checks.tokenizer import check_tokenizer
 from m3q.convert.checks.values import check_values
-from m3q.convert.copying import unchanged_shards
+from m3q.convert.copying import Twins
 from m3q.convert.draft import Draft, Naming
 from m3q.convert.original import original_of
-from m3q.convert.record import manifest_of
+from m3q.convert.record import manifest_of, serving_of
 from m3q.convert.target import LosslessJob, TargetJob
 from m3q.convert.verify import check_weights
 from m3q.errors import CheckError, InputError
 from m3q.models.dialects import modelopt
 from m3q.models.inventory import quantization_section
 from m3q.models.model import Model
+from m3q.models.provenance import describe_source
 from m3q.models.survey import Survey
+from m3q.models.tokenizer import adapter_overrides
 
 _ERRORS_ADD_UP = (
     "The input is already quantized, and no original was found, so the errors of both roundings add up. "
@@ -51,11 +52,19 @@ def convert(
             conversion = replace(conversion, text_only=True)  # the original must not bring the tower back
         survey.inventory.require_sound()
         was_rounded = survey.is_coarse or bool(earlier and earlier.is_rounded)
+        require_ancestors_spared(work.output, given.folder)
+        inputs = InputFiles(source.files())
         job = _job_for(conversion, source, survey, work, progress)
+        holder = given if given is source or given.is_complete() else source  # the user may have mended its template
+        keeps_widths = conversion.target is Target.VLLM_NATIVE
+        side_files = side_files_of(holder, adapter_overrides(holder), keeps_widths=keeps_widths)
         settings = {"source": source.fingerprint(), **conversion.settings, **job.settings}
-        if finished := work.admit(settings, overwrite, progress):
+        serving = given_manifest and given_manifest.serving
+        run = Identity(settings, inputs, None if holder.revision else side_files, serving)
+        if finished := work.check_resume(run, overwrite, progress):
             return work.output, finished
-        job.require_feasible(work, settings)
+
+        job.require_feasible(work, run)
         notes = [_ERRORS_ADD_UP] * (was_rounded and not job.keeps_codes) + _inherited_faults(source, survey)
         for note in notes:
             progress.say(f"warning: {note}")
@@ -64,36 +73,35 @@ def convert(
         draft = job.draft(naming)
         _require_servable(draft, survey, naming.model, job.keeps_codes, conversion.target)
         progress.say(f"Writing {draft.why}.")
-        holder, held_manifest = naming.model.checkpoint, earlier
-        if given is not source and given.is_complete():  # the user may have mended its template
-            holder, held_manifest = Checkpoint.open(given.folder), given_manifest
-        side_files = _side_files(holder, held_manifest, keeps_widths=conversion.target is Target.VLLM_NATIVE)
-        twins = unchanged_shards(draft.shards, naming.model.checkpoint, work.output) if conversion.link else {}
-        waiting = (shard for shard in draft.shards if shard.name not in twins and not shard.is_in(work.staged))
+        twins = Twins.of(draft.shards, naming.model.checkpoint, work, link=conversion.link)
+        waiting = (shard for shard in draft.shards if shard.name not in twins.paths and not shard.is_in(work.staged))
+        side_files = side_files.current()
         require_disk([(work.output, sum(shard.nbytes for shard in waiting) + side_files.total_bytes)])
 
-        work.begin(settings)
-        side_files.copy_to(work.staged)
+        own_files = _own_files(draft)
+        begin(work, run, side_files, list(own_files))
         reports = job.write(naming, draft, twins, work, progress)
-        findings = _finish_and_verify(draft, work)
+        require_undamaged(source, work.confirm_inputs())
+        for file, content in own_files.items():
+            work.stage(file, content)
+        side_files = side_files.current()
+        files = complete(work, side_files, draft.shards, draft.config, list(own_files))
+        findings = _verified(work)
         findings.warnings += notes
         manifest = manifest_of(
             draft,
             findings,
-            read_from=naming.model.describe(source, settings["source"]),
+            read_from=describe_source(source, survey, run),
             earlier=earlier,
             was_rounded=was_rounded,
             settings=settings,
+            serving=serving,
             calibration=job.describe_calibration(),
             reports=reports,
-            left_out={**(given_manifest.left_out if given_manifest else {}), **side_files.left_out},
-            files=work.staged_files(),
+            left_out=given_manifest.left_out if given_manifest else {},
+            files=files,
         )
-        with replacing(work.staged / CARD_FILE) as file:
-            file.write(model_card(manifest, source.folder / CARD_FILE).encode())
-        manifest.save(work.staged / MANIFEST_FILE)
-        work.publish()
-    return work.output, manifest
+        return work.output, publish(work, run, manifest, side_files, serving_of(manifest), progress)
 
 
 def _job_for(conversion: Conversion, source: Source, survey: Survey, work: WorkFolder, progress: Progress) -> TargetJob:
@@ -120,18 +128,13 @@ def _require_servable(draft: Draft, source: Survey, model: Model, keeps_codes: b
         raise InputError(f"{target} cannot hold this checkpoint. {findings.problems[0].removesuffix(CONVERT)}")
 
 
-def _side_files(holder: Checkpoint, manifest: Manifest | None, keeps_widths: bool) -> SideFiles:
-    replaced = [MANIFEST_FILE, *([] if keeps_widths else [PLAN_FILE, MEASUREMENT_FILE])]
-    is_own_card = bool(manifest and manifest.conversion)
-    side_files = SideFiles.of(holder, [*replaced, *([CARD_FILE] if is_own_card else [])])
-    return side_files.renaming(CARD_FILE, SOURCE_CARD_FILE)
+def _own_files(draft: Draft) -> dict[str, bytes]:
+    section = quantization_section(draft.config)
+    is_modelopt = section.get("quant_method") == modelopt.NAME
+    return {MODELOPT_FILE: json_bytes(modelopt.side_file(section))} if is_modelopt else {}
 
 
-def _finish_and_verify(draft: Draft, work: WorkFolder) -> Findings:
-    write_index(work.staged, [shard.name for shard in draft.shards])
-    write_json(work.staged / CONFIG_FILE, draft.config)
-    if (section := quantization_section(draft.config)).get("quant_method") == modelopt.NAME:
-        write_json(work.staged / MODELOPT_FILE, modelopt.side_file(section))
+def _verified(work: WorkFolder) -> Findings:
     findings = Findings()
     with findings.catching():
         check_weights(Source.locate(str(work.staged)), findings)

@@ -1,12 +1,14 @@
 """`m3q verify`: would vLLM serve this checkpoint as it was meant? It needs no GPU and no vLLM."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from m3q.checkpoint.ownership import changed_files
 from m3q.checkpoint.reader import Checkpoint
 from m3q.checkpoint.source import Source, as_read_for
-from m3q.configs.manifest import Manifest
+from m3q.configs.manifest import PLAN_FILE, Manifest
 from m3q.configs.progress import Progress
 from m3q.convert.checks.findings import Findings
 from m3q.convert.checks.source import compare_with_source
@@ -16,6 +18,8 @@ from m3q.convert.checks.values import check_values
 from m3q.errors import InputError
 from m3q.models.model import Model
 from m3q.models.survey import Survey
+
+_MEANT_TO_BE_EDITED = (".md", ".gitattributes", ".jinja", "generation_config.json", PLAN_FILE)
 
 
 @torch.no_grad()
@@ -35,7 +39,7 @@ def verify(name: str, source_name: str | None = None, *, headers_only: bool = Fa
         check_tokenizer(checkpoint.folder, survey.architecture.vocab_size, findings)
         manifest = Manifest.of(checkpoint.folder)
         if manifest and checkpoint.is_complete():
-            _check_files(checkpoint.folder, manifest, findings)
+            _check_files(checkpoint.folder, manifest, findings, headers_only)
         if original and not survey.inventory.problems:
             compare_with_source(Model.open(checkpoint.folder), original, manifest, findings, progress)
     return findings
@@ -69,8 +73,14 @@ def _as_it_was_read(checkpoint: Source, source: Source) -> Source:
     return as_read_for(ours, source)
 
 
-def _check_files(folder: Path, manifest: Manifest, findings: Findings) -> None:
+def _check_files(folder: Path, manifest: Manifest, findings: Findings, headers_only: bool) -> None:
     lost = (name for name in manifest.files if not (folder / name).exists())
     for name in lost:
         report = findings.warnings if name.endswith(".md") else findings.problems
         report.append(f"{name} is missing, though m3q wrote it here. Copy it again.")
+    wanted = {name: it for name, it in manifest.checksums.items() if not (headers_only and name.endswith("tensors"))}
+    for name in changed_files(folder, replace(manifest, checksums=wanted)):
+        if not name.endswith(_MEANT_TO_BE_EDITED):
+            findings.problems.append(f"{name} is not what m3q wrote: its checksum differs. Copy or make it again.")
+        elif name.endswith((".jinja", ".json")):
+            findings.warnings.append(f"{name} was edited after m3q wrote it.")

@@ -1,14 +1,20 @@
 """A `quantize` recipe made definite: the tuning job, and where the widths come from."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from m3q import __version__
+from m3q.checkpoint.checksums import InputFiles
+from m3q.checkpoint.ownership import require_ancestors_spared
+from m3q.checkpoint.publish import side_files_of
 from m3q.checkpoint.reader import read_config
+from m3q.checkpoint.side_files import SideFiles
 from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.work import Identity, WorkFolder
+from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Recipe
 from m3q.configs.scheme import Number
@@ -16,6 +22,7 @@ from m3q.configs.stored import digest
 from m3q.errors import InputError
 from m3q.models.adapter import Adapter
 from m3q.models.survey import Survey
+from m3q.models.tokenizer import adapter_overrides
 from m3q.quantize.passes import Order
 from m3q.sizing.advice import shortfall
 from m3q.sizing.build import Blueprint
@@ -31,7 +38,12 @@ class Job:
     tuning: TuningJob
     problem: Problem
     survey: Survey
-    settings: dict[str, Any]  # everything that decides the output's bytes; work is resumed only if these match
+    side_files: SideFiles
+    identity: Identity
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.identity.settings)
 
     @property
     def measured_windows(self) -> torch.Tensor:
@@ -47,7 +59,10 @@ class Job:
     def measure_cache(self) -> MeasureCache | None:
         if not len(self.measured_windows) or self.recipe.fresh:
             return None
-        return MeasureCache(self.tuning.architecture, __version__, self.measured_from, self.settings["device"])
+        checksum = partial(_checksum, self.tuning.source, self.identity.inputs)
+        return MeasureCache(
+            self.tuning.architecture, checksum, __version__, self.measured_from, self.settings["device"]
+        )
 
     @property
     def order(self) -> Order:
@@ -60,7 +75,12 @@ def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress
     for name in recipe.devices:
         require_visible(name)
     survey = _sound_survey(source)  # before the calibration data, which may take minutes to fetch
+    require_ancestors_spared(work.output, source.folder)
+    inputs = InputFiles(source.files())
+    side_files = side_files_of(source, adapter_overrides(source), keeps_widths=False)
     problem = _fitting(replace(problem, model=Blueprint.surveyed(survey)))
+    if (manifest := Manifest.of(source.folder)) and (bits := manifest.rounded_bits):
+        progress.say(f"warning: {source.name} was rounded to {bits:.3g} bits before, and the errors add up.")
     for note in problem.notes:
         progress.say(note)
     own = replace(recipe, device=recipe.own_device, devices=())
@@ -75,7 +95,12 @@ def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress
         "plan": digest(pins) if any(pins) else None,
         **tuning.settings,
     }
-    return Job(recipe, tuning, problem, survey, settings)
+    identity = Identity(settings, inputs, None if source.revision else side_files, problem.serving)
+    return Job(recipe, tuning, problem, survey, side_files, identity)
+
+
+def _checksum(source: Source, inputs: InputFiles) -> str:
+    return source.checksum_from(inputs.checksums())
 
 
 def _fitting(problem: Problem) -> Problem:

@@ -19,7 +19,7 @@ def require_feasible(job: Job, work: WorkFolder, progress: Progress) -> None:
     elif recipe.max_disk:
         _check_spool(job.survey, recipe.max_disk, recipe.ranks_here, progress)
     size = job.problem.at(job.problem.bits).total_bytes
-    require_room(job.tuning, job.measured_windows, size, work, job.settings, recipe.max_disk, recipe.ranks_here)
+    require_room(job.tuning, job.measured_windows, size, work, job.identity, recipe.max_disk, recipe.ranks_here)
 
 
 def _check_spool(survey: Survey, max_disk: int, ranks: int, progress: Progress) -> None:

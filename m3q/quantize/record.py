@@ -3,10 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from m3q.configs.manifest import MANIFEST_FILE, Manifest, library_versions
+from m3q.checkpoint.card import Serving
+from m3q.configs.manifest import Manifest, library_versions
 from m3q.configs.measurement import LayerCosts
+from m3q.models.provenance import describe_source
+from m3q.models.served import naming_faults
+from m3q.models.survey import Survey
 from m3q.quantize.job import Job
 from m3q.quantize.output import Output
+from m3q.sizing.command import serve_flags
 
 
 def manifest_of(
@@ -14,7 +19,6 @@ def manifest_of(
     output: Output,
     costs: Mapping[int, LayerCosts] | None,
     reports: Sequence[Mapping[str, Any]],
-    files_left_out: Mapping[str, str],
     files: Sequence[str],
 ) -> Manifest:
     layers = {
@@ -27,7 +31,7 @@ def manifest_of(
         for index, widths in output.plan.layers.items()
     }
     return Manifest(
-        source=output.model.describe(job.tuning.source, job.settings["source"]),
+        source=describe_source(job.tuning.source, job.survey, job.identity),
         settings=job.settings,
         calibration=job.tuning.describe_calibration(),
         versions=library_versions(),
@@ -35,7 +39,16 @@ def manifest_of(
         stored_bits=output.stored_bits,
         total_bytes=output.total_bytes,
         layers=layers,
-        left_out={**files_left_out, **output.model.inventory.left_out(output.model.inventory.activation_scales)},
-        files=sorted({*files, MANIFEST_FILE}),
+        left_out=output.model.inventory.left_out(output.model.inventory.activation_scales),
+        files=list(files),
         serving=job.problem.serving,
     )
+
+
+def serving_of(survey: Survey, manifest: Manifest) -> Serving:
+    """The output has the source's names and config, which are not always those that vLLM reads."""
+    serving = survey.family.serving
+    is_official = serving.official_config(survey.config) == survey.config
+    needs_converting = not is_official or bool(naming_faults(survey.family, survey.inventory))
+    description = "integers in AutoRound's packing, with a bit width for each expert"
+    return Serving(description, serve_flags(survey, manifest.serving), True, needs_converting)

@@ -10,13 +10,12 @@ from m3q.checkpoint.reader import CONFIG_FILE
 from m3q.checkpoint.shards import Entry, shards_by_layer
 from m3q.checkpoint.side_files import SideFiles
 from m3q.checkpoint.writer import write_index
-from m3q.configs.manifest import MANIFEST_FILE
 from m3q.configs.progress import Progress
 from m3q.configs.stored import write_json
 from m3q.models.model import Model
 
 
-def write_excerpt(model: Model, layers: int, folder: Path, progress: Progress) -> int:
+def write_excerpt(model: Model, side_files: SideFiles, layers: int, folder: Path, progress: Progress) -> int:
     """Tensors keep their names and formats, unless an adapter changes them. Returns their size."""
     entries: dict[int | None, dict[str, Entry]] = defaultdict(dict)
     entries[None] = {name: model.passenger_entry(name) for name in model.inventory.passengers}
@@ -31,7 +30,9 @@ def write_excerpt(model: Model, layers: int, folder: Path, progress: Progress) -
     size = sum(shard.nbytes for _, shard in shards)
     folder.mkdir(parents=True)
     require_disk([(folder, size)])
-    SideFiles.of(model.checkpoint, reserved=[MANIFEST_FILE]).copy_to(folder)
+    for name, content in side_files.contents().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
     for place in progress.track("Reading the first layers", range(len(shards)), len(shards)):
         model.expect([layer for layer, _ in shards[place : place + 2]], range(model.architecture.experts))
         shards[place][1].write(folder, {})

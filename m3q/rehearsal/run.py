@@ -39,7 +39,7 @@ def rehearse(
         whole_rehearsal = Stopwatch(progress)
         work.discard(_SCRATCH)
         job = prepare(work.locate(name).with_adapter(recipe.lora), recipe, work, progress)
-        work.admit(job.settings, overwrite, progress)
+        work.check_resume(job.identity, overwrite, progress)
         require_feasible(job, work, progress)
         try:
             found = _rehearse(job, work.folder / _SCRATCH, progress)
@@ -57,7 +57,9 @@ def _rehearse(job: Job, scratch: Path, progress: Progress) -> dict[str, Any]:
     progress.say(f"Rehearsing on {layers} of {architecture.layers} layers.")
     with spooled(source, job.recipe.max_disk or _SPOOL_BYTES) as checkpoint:
         model, reading = Model.of(checkpoint, source.adapter), Stopwatch(progress)
-        read_rate = write_excerpt(model, layers, scratch / "source", progress) / reading.seconds
+        read_rate = (
+            write_excerpt(model, job.side_files.current(), layers, scratch / "source", progress) / reading.seconds
+        )
     whole = Build.planned(job.problem.model, job.problem.plan())
 
     recipe, quantizing = _recipe_for_excerpt(job, layers, scratch), Stopwatch(progress)

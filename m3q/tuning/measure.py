@@ -1,11 +1,10 @@
 """The measuring pass: forward with each layer's input set aside on disk, then backward. It resumes by layer."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 
 import torch
 
-from m3q.checkpoint.work import Store
+from m3q.checkpoint.store import Store
 from m3q.configs.measurement import LayerCosts
 from m3q.configs.progress import Progress
 from m3q.models.architecture import Architecture
@@ -31,49 +30,63 @@ def measure(
 ) -> dict[int, LayerCosts]:
     """Leaves the output metrics in the store. Costs are for integers in groups of `group_size`, if there is one."""
     architecture = stream.model.architecture
-    end = architecture.layers
-    if not store.ask(lambda work: is_measured(work, architecture)):
-        if not _saved(store, _GRADIENT, end):
-            gradient = _through_head(stream, _forward(stream, windows, store, progress), seed)
+    first, end = architecture.moe_layers[0], architecture.layers
+    done = store.ask(lambda work: _measured_from(work, architecture, with_costs=bool(group_size)))
+    if done > first:
+        reached = store.ask(lambda work: next((n for n in range(done, end + 1) if work.has(_GRADIENT(n))), None))
+        hidden = _forward(stream, windows, end + 1 if reached is None else reached, store, progress)
+        if hidden is not None:
             with store.writer() as later:
-                later(Store.save_tensor, _GRADIENT(end), gradient)
-            del gradient
-        _backward(stream, group_size, store, progress)
+                later(Store.save_tensor, _GRADIENT(end), _through_head(stream, hidden, seed))
+        del hidden
+        _backward(stream, end if reached is None else reached, group_size, store, progress)
     store.ask(lambda work: work.discard("measure/passing"))
     layers = architecture.moe_layers if group_size else ()
     return store.ask(lambda work: {index: LayerCosts(**work.load_record(_COSTS(index))) for index in layers})
 
 
 def is_measured(store: Store, architecture: Architecture) -> bool:
-    return store.has(_METRIC(architecture.moe_layers[0]))
+    return _measured_from(store, architecture, with_costs=False) == architecture.moe_layers[0]
+
+
+def _measured_from(store: Store, architecture: Architecture, *, with_costs: bool) -> int:
+    """The lowest layer from which on all results are there and undamaged."""
+    for index in reversed(range(architecture.moe_layers[0], architecture.layers)):
+        has_costs = not with_costs or index not in architecture.moe_layers or store.has(_COSTS(index))
+        if not has_costs or not store.has(_METRIC(index)):
+            return index + 1
+    return architecture.moe_layers[0]
 
 
 def result_names(architecture: Architecture) -> list[str]:
-    """What a finished pass with costs leaves in the store. The last is the one that marks it finished."""
-    metrics = [_METRIC(index) for index in reversed(range(architecture.moe_layers[0], architecture.layers))]
+    """What a finished pass with costs leaves in the store."""
+    metrics = map(_METRIC, range(architecture.moe_layers[0], architecture.layers))
     return [*map(_COSTS, architecture.moe_layers), *metrics]
 
 
-def output_metric(store: TeamStore, layer: int, device: torch.device) -> torch.Tensor | None:
+def output_metric(store: TeamStore, layer: int, device: torch.device) -> torch.Tensor:
     """`[hidden, hidden]`: how much the final loss minds each direction of error in the layer's output."""
-    return store.load_tensor(_METRIC(layer), device) if store.has(_METRIC(layer)) else None
+    return store.load_tensor(_METRIC(layer), device)
 
 
-def _saved(store: TeamStore, name_of: Callable[[int], str], last: int) -> list[int]:
-    return store.ask(lambda work: [index for index in range(last + 1) if work.has(name_of(index))])
-
-
-def _forward(stream: StreamedModel, windows: torch.Tensor, store: TeamStore, progress: Progress) -> torch.Tensor:
+def _forward(
+    stream: StreamedModel, windows: torch.Tensor, count: int, store: TeamStore, progress: Progress
+) -> torch.Tensor | None:
+    """Save the inputs of the first `count` layers. The head counts as a layer, and its input is returned instead."""
     layers = stream.model.architecture.layers
-    saved = _saved(store, _INPUT, layers - 1)
-    start = max(saved, default=0)
+    saved = store.ask(lambda work: [index for index in range(min(count, layers)) if work.has(_INPUT(index))])
+    if not (
+        missing := [index for index in range(stream.model.architecture.moe_layers[0], count) if index not in saved]
+    ):
+        return None
+    start = max((index for index in saved if index < missing[0]), default=0)
     hidden = store.load_tensor(_INPUT(start), stream.device) if start else stream.embed(windows)
     with store.writer() as later:
-        for index in progress.track("Measuring, forward", range(start, layers), layers):
+        for index in progress.track("Measuring, forward", range(start, min(missing[-1] + 1, layers)), layers):
             if index not in saved:
                 later(Store.save_tensor, _INPUT(index), store.copy_to_write(hidden))
             require_finite_output(stream.layer(index)(hidden), index)
-    return hidden
+    return hidden if count > layers else None
 
 
 def _through_head(stream: StreamedModel, hidden: torch.Tensor, seed: int) -> torch.Tensor:
@@ -84,9 +97,10 @@ def _through_head(stream: StreamedModel, hidden: torch.Tensor, seed: int) -> tor
     return stream.team.fill(hidden)
 
 
-def _backward(stream: StreamedModel, group_size: int | None, store: TeamStore, progress: Progress) -> None:
+def _backward(
+    stream: StreamedModel, reached: int, group_size: int | None, store: TeamStore, progress: Progress
+) -> None:
     first, layers, team = stream.model.architecture.moe_layers[0], stream.model.architecture.layers, stream.team
-    reached = min(_saved(store, _GRADIENT, layers))
     gradient = store.load_tensor(_GRADIENT(reached), stream.device)
     # Fewer tokens give a noisier metric, which is then trusted less.
     damping = 0.6 * (gradient.shape[-1] / gradient.shape[:2].numel()) ** 0.5

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from m3q.checkpoint.background import snapshot
 from m3q.checkpoint.shards import Shard
+from m3q.checkpoint.store import snapshot
 from m3q.checkpoint.work import WorkFolder
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Engine
@@ -43,7 +43,8 @@ class TuningPass:
         elif self._job.engine is Engine.AUTO_ROUND:
             report = auto_round_engine.tune_layer(task, hidden["quantized"], hidden["source"], preset.auto_round_steps)
         else:
-            metric = output_metric(self._store, layer.index, layer.device)
+            is_measured = layer.index >= layer.architecture.moe_layers[0]
+            metric = output_metric(self._store, layer.index, layer.device) if is_measured else None
             streams = hidden["quantized"], hidden.get("source")
             report = m3q_engine.tune_layer(task, *streams, metric, preset.tuning, kernels, self._groups)
         return report.of_team(layer.team)
@@ -63,7 +64,7 @@ class TuningPass:
             del loaded
 
         def commit(work: WorkFolder, index: int, packed: Tensors, report: Report, passed_on: Tensors) -> None:
-            shards[index].write(work.staged, packed)
+            work.stage_shard(shards[index], packed)
             for name, tensor in passed_on.items():
                 work.save_tensor(_INPUT(index + 1, name), tensor)
             work.save_record(_REPORT(index), report)
@@ -85,10 +86,12 @@ class TuningPass:
 
 def _first_unfinished(job: TuningJob, shards: Mapping[int | None, Shard], work: WorkFolder, progress: Progress) -> int:
     count = job.architecture.layers
-    finished = (work.has(_REPORT(index)) and shards[index].is_in(work.staged) for index in range(count))
+    finished = (work.has(_REPORT(index)) and work.has_shard(shards[index]) for index in range(count))
     start = next((index for index, whole in enumerate(finished) if not whole), count)
     if 0 < start < count and not all(work.has(_INPUT(start, name)) for name in job.streams):
-        progress.say(f"Files of layer {start} are gone from {work.folder}, so tuning starts again at layer 0.")
+        progress.say(
+            f"Files of layer {start} are gone from {work.folder}, or damaged, so tuning starts again at layer 0."
+        )
         start = 0
     elif start:
         progress.say(f"Going on after layer {start - 1}: {start} of {count} layers were already finished.")

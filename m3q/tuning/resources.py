@@ -1,14 +1,12 @@
 """Refuse a tuning run that the machine has no room for."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any
 
 import psutil
 import torch
 
 from m3q.checkpoint.disk import require_disk
-from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.work import Identity, WorkFolder
 from m3q.configs.recipe import Engine
 from m3q.configs.units import size_text
 from m3q.errors import InputError
@@ -22,12 +20,12 @@ def require_room(
     measured: torch.Tensor,
     output_bytes: int,
     work: WorkFolder,
-    settings: Mapping[str, Any],
+    run: Identity,
     max_disk: int | None = None,
     ranks: int = 1,
 ) -> None:
     """`measured` are the windows of the measuring pass, and `ranks` those on this machine."""
-    has_measured = is_measured(work, job.architecture) and work.earlier_settings() == settings
+    has_measured = work.can_resume(run) and is_measured(work, job.architecture)
     peak = job.needs.disk(output_bytes, measured.numel(), has_measured)
     download = min(job.source.missing_bytes(), max_disk or sys.maxsize)
     try:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from m3q.checkpoint.background import background_writer, snapshot
+from m3q.checkpoint.store import background_writer, snapshot
 from m3q.checkpoint.work import WorkFolder
 from m3q.ranks.team import ALONE, Team
 

@@ -51,7 +51,7 @@ def test_routers_and_side_files_arrive_unchanged_or_are_listed(editable, tmp_pat
     assert sorted(after) == run.manifest["files"]
     ours = after["README.md"].decode()
     assert all(
-        words in ours for words in ("minimax-community", "`LICENSE`", "vllm serve . --block-size 128", "old.bin")
+        words in ours for words in ("minimax-community", "`LICENSE`", "vllm serve . --host 127.0.0.1", "old.bin")
     )
     assert str(tmp_path) not in ours
 
@@ -121,11 +121,9 @@ def test_result_that_fails_its_own_check_is_not_published(made, tmp_path, monkey
 
 def test_too_little_disk_is_refused_unless_shards_can_be_linked(made, tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=100_000))
-    assert (
-        "100.0 kB is free"
-        in convert(made("m2", "mixed"), tmp_path / "out", "vllm-native", "--no-link", status=2).stderr
-    )
-    convert(made("m2", "mixed"), tmp_path / "out")
+    monkeypatch.setattr("m3q.convert.copying.clone", lambda *_: False)
+    assert "100.0 kB is free" in convert(made("m2", "mixed"), tmp_path / "out", status=2).stderr
+    convert(shutil.copytree(made("m2", "mixed"), tmp_path / "source"), tmp_path / "out", "vllm-native", "--link")
 
 
 def test_missing_template_is_warned_of_before_the_work(editable, tmp_path):

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.checksums import InputFiles
+from m3q.checkpoint.work import Identity, WorkFolder
 from m3q.sizing.solve import solve
 from m3q.tuning import m3q_engine
 from tests import runs
@@ -17,7 +18,7 @@ SMALL = ("--samples", 4)
 STANDARD = (*SMALL, "--effort", "standard")  # which carries the source's activations too
 KILLED_AFTER_LAYER_0 = """
 import os, signal
-from m3q.checkpoint.work import Store
+from m3q.checkpoint.store import Store
 from m3q.cli.app import main
 
 def save_then_die(store, name, content, save=Store.save_record):
@@ -96,20 +97,12 @@ def test_full_disk_at_the_last_write_needs_no_more_tuning(trained, tmp_path, mon
 def test_resume_depends_neither_on_the_hub_nor_on_the_solver(trained, tmp_path, monkeypatch, tuned_layers):
     command = trained("m2"), tmp_path / "out", *SMALL, "--seq-len", 32, "--overwrite"
     stop_at("report-1.json", monkeypatch, *command, calibrated=False)
-    plan = (tmp_path / "out/.m3q-work/m3q-plan.json").read_text()
+    plan = (tmp_path / "out/.m3q-work/staged/m3q-plan.json").read_text()
     monkeypatch.setattr("m3q.tuning.job.load_calibration", lambda *_, **__: pytest.fail("fetched again"))
     monkeypatch.setattr("m3q.sizing.problem.solve", lambda costs, _, *rest: solve(costs, 8, *rest))
     quantize(*command, calibrated=False)
     assert tuned_layers == [0, 1, 1]
     assert (tmp_path / "out/m3q-plan.json").read_text() == plan
-
-
-@pytest.mark.parametrize("lost", ["staged/model-00002-of-00003.safetensors", "layers/input-1-quantized.safetensors"])
-def test_work_folder_that_has_lost_a_file_still_ends_in_the_same_bytes(trained, tmp_path, monkeypatch, lost):
-    stop_at("report-1.json", monkeypatch, trained("m2"), tmp_path / "out", *SMALL)
-    (tmp_path / "out/.m3q-work" / lost).unlink()
-    results = [runs.contents(quantize(trained("m2"), tmp_path / name, *SMALL).folder) for name in ("out", "unbroken")]
-    assert results[0] == results[1]
 
 
 def test_overwrite_that_stops_among_the_last_renames_is_not_made_again(trained, tmp_path, monkeypatch, tuned_layers):
@@ -122,7 +115,7 @@ def test_overwrite_that_stops_among_the_last_renames_is_not_made_again(trained, 
 
 def test_gpu_run_is_not_restarted_on_the_cpu_when_the_gpu_is_missing(trained, tmp_path, monkeypatch):
     with WorkFolder.locked(tmp_path / "out") as work:
-        work.begin({"device": "cuda"})
+        work.begin(Identity({"device": "cuda"}, InputFiles({})))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     run = quantize(trained("m2"), tmp_path / "out", "--device", "auto", "--overwrite", status=2)
     assert "none is visible" in run.stderr

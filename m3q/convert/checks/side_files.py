@@ -3,15 +3,16 @@
 import filecmp
 
 from m3q.checkpoint.side_files import SideFiles
-from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
+from m3q.configs.card import CARD_FILE
+from m3q.configs.manifest import MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.convert.checks.findings import Findings
 from m3q.models.model import Model
 
-_REWRITTEN_BY_TOOLS = ("README.md", ".gitattributes")
+_REWRITTEN_BY_TOOLS = (".gitattributes",)
 
 
 def compare_side_files(model: Model, source: Model, manifest: Manifest | None, findings: Findings) -> None:
-    originals = SideFiles.of(source.checkpoint, reserved=(MANIFEST_FILE, PLAN_FILE, MEASUREMENT_FILE))
+    originals = SideFiles(source.checkpoint.folder, reserved=(CARD_FILE, PLAN_FILE, MEASUREMENT_FILE))
     for name in originals.kept:
         copy = model.checkpoint.folder / name
         if manifest and name in manifest.left_out:
