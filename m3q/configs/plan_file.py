@@ -156,7 +156,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise too_deep(str(path)) from None
     except pyjson5.Json5DecoderException as error:
         raise InputError(
-            f"{path} does not parse ({_fault(error.message, text)}). Write JSON, with // before any comment."
+            f"{path} does not parse ({_fault(str(error.message), text)}). Write JSON, with // before any comment."
         ) from None
     _require_unique_keys(text, path)
     given = {_named(key, _KEYS): value for key, value in content.items()} if isinstance(content, dict) else {}
