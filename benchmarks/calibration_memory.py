@@ -27,8 +27,8 @@ class ByteTokenizer:
 
     bos_token_id, eos_token_id = None, 0
 
-    def __call__(self, text: str, **_: object) -> dict[str, list[int]]:
-        return {"input_ids": list(text.encode())}
+    def __call__(self, text: str, **_: object) -> dict[str, list]:
+        return {"input_ids": list(text.encode()), "offset_mapping": [(at, at + 1) for at in range(len(text))]}
 
 
 def write(path: Path, size: int) -> None:

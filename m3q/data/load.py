@@ -3,15 +3,16 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from m3q.data import overlap
 from m3q.data import sources as data
-from m3q.data.encoding import Encoder
-from m3q.data.packing import Supply, pack
-from m3q.data.sampling import Request, Sample
+from m3q.data.encoding import ROLES, Encoder
+from m3q.data.windows import Request, Sample, Supply, pack
 from m3q.errors import InputError
 
 MIN_WINDOW = 32
@@ -28,12 +29,14 @@ class CalibrationSet:
     digest: str  # sha256 over shape and ids
     sources: tuple[str, ...]  # file base names, dataset ids, or "built-in corpus"
     counts: dict[str, int]
+    source_fingerprint: dict[str, Any] = field(default_factory=dict)  # of the rows drawn from the user's sources
 
     def describe(self) -> dict[str, Any]:
-        """The manifest's `calibration`. With the windows, it is also what a work folder keeps."""
+        """The manifest's `calibration`."""
         samples, seq_len = self.windows.shape
-        shape = {"samples": samples, "seq_len": seq_len}
-        return {"digest": self.digest, "sources": list(self.sources), **shape, "counts": self.counts}
+        fingerprint = {"tokens": overlap.sketch(overlap.window_hashes(self.windows)), **self.source_fingerprint}
+        about = {"samples": samples, "seq_len": seq_len, "counts": self.counts, "fingerprint": fingerprint}
+        return {"digest": self.digest, "sources": list(self.sources), **about}
 
 
 def load_calibration(
@@ -60,12 +63,15 @@ def load_calibration(
         count = samples or min(sum(len(sample.ready) for sample in drawn), request.ready_count)
     encoder = Encoder(load_tokenizer, vocab_size, counts)
     supplies = [Supply(sample, encoder, count, length, counts) for sample in drawn]
-    windows, used = pack(supplies, count, length, seed)
-    if not len(windows):
-        windows, used = _one_short_window(supplies, seq_len), supplies
-        say(f"Calibration: the data is less than one window of {length}; using one of {windows.size} tokens.")
-    elif len(windows) < count:
-        say(f"Calibration: the data fills only {len(windows)} of the {count} windows asked for.")
+    tokens, used = pack(supplies, count, length, seed)
+    if not len(tokens):
+        tokens, used = _one_short_window(supplies, seq_len), supplies
+        say(f"Calibration: the data is less than one window of {length}; using one of {tokens.shape[1]} tokens.")
+    elif len(tokens) < count:
+        say(f"Calibration: the data fills only {len(tokens)} of the {count} windows asked for.")
+    windows, by_role = tokens[..., 0].copy(), np.bincount(tokens[..., 1].ravel(), minlength=len(ROLES))
+    if by_role[1:].any():
+        counts.update({f"{role}_tokens": int(total) for role, total in zip(ROLES, by_role, strict=True)})
 
     names = tuple(dict.fromkeys(supply.sample.name for supply in used))
     if unused := [name for name in dict.fromkeys(sample.name for sample in drawn) if name not in names]:
@@ -74,7 +80,16 @@ def load_calibration(
         cause = "the chat template refuses them" if encoder.template.exists else "there is no chat template"
         say(f"Calibration: {counts['plain']:,} chat rows are written as plain text, as {cause}.")
     say(_summary(windows, names, counts))
-    return CalibrationSet(windows, _digest(windows), names, dict(counts))
+    return CalibrationSet(windows, _digest(windows), names, dict(counts), _fingerprint(sources, drawn))
+
+
+def _fingerprint(sources: Sequence[str], drawn: Sequence[Sample]) -> dict[str, Any]:
+    places = [data.locate(spec) for spec in sources if spec != data.BUILTIN]
+    if not places:
+        return {}
+    rows = (row for sample in drawn if sample.row_count for _, row in sample.rows)
+    openings = [overlap.opening(data.read_source(place)) for place in places if isinstance(place, Path)]
+    return {"rows": overlap.sketch(overlap.row_hashes(rows)), "openings": openings}
 
 
 def _ready_length(drawn: Sequence[Sample]) -> int:
@@ -101,11 +116,12 @@ def _one_short_window(supplies: Sequence[Supply], seq_len: int | None) -> np.nda
 
 
 def _summary(windows: np.ndarray, names: Sequence[str], counts: Counter[str]) -> str:
+    shares = [f"{total / windows.size:.0%} {role}" for role in ROLES if (total := counts[f"{role}_tokens"])]
     return (
         f"Calibration: {len(windows)} × {windows.shape[1]} tokens from {', '.join(names)}. "
         f"Rows: {counts['rows']:,} read, {counts['blank']:,} blank skipped, {counts['used']:,} used "
         f"({counts['packed']:,} packed, {counts['templated']:,} templated, {counts['cut']:,} cut)."
-    )
+    ) + (f" Tokens by role: {', '.join(shares)}." if shares else "")
 
 
 def _digest(windows: np.ndarray) -> str:

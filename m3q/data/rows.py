@@ -1,9 +1,6 @@
-"""What a row of data can be, and how to tell from its fields."""
+"""What a row of data can be, and how to tell from its fields. A row is read whole, or it is refused."""
 
-import ast
-import json
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,23 +8,31 @@ from typing import Any
 import numpy as np
 
 from m3q.configs.stored import require_shallow, too_deep
+from m3q.data.messages import (
+    Message,
+    field_name,
+    is_blank,
+    is_message,
+    listed,
+    literal,
+    nested,
+    read_messages,
+    read_tools,
+    text_of,
+)
 from m3q.errors import InputError
-
-MAX_ROW_CHARS = 16_000_000
 
 _TOKENS = ("input_ids", "token_ids")
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content", "document", "body", "sentence", "code")
 _PROMPTS = ("prompt", "question", "instruction", "problem", "query", "input")
-_REPLIES = ("completion", "response", "solution", "answer", "output")
-_SPEAKERS = {
-    "system": ("developer", "root"),
-    "user": ("human", "prompter"),
-    "assistant": ("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"),
-    "tool": ("function", "observation", "function_response", "tool_response", "ipython"),
-}
-_ROLES = {name: role for role, others in _SPEAKERS.items() for name in (role, *others)}
-_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_REPLIES = ("completion", "response", "chosen", "solution", "answer", "output", "reply", "target", "response_body")
+# These belong to a prompt, and follow it in the user's turn.
+_PROMPT_PARTS = (*_PROMPTS[1:], *_TEXTS[1:], "context", "passage", "options", "choices")
+_SYSTEMS = ("system", "system_prompt", "instructions")
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_REQUESTS = ("request", "request_body", "body", "payload", "kwargs", "params", "input", "prompt")
+_READ = {*_CHATS, *_PROMPTS, *_REPLIES, *_PROMPT_PARTS, *_SYSTEMS, "history", "tools", "functions", "rejected", "error"}
 KNOWN_FIELDS = "text, messages, conversations, prompt and completion, question and answer, or input_ids"
 
 
@@ -39,8 +44,10 @@ class Text:
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]  # role and content; maybe reasoning_content and tool_calls
+    messages: list[Message]
     tools: list[Any] = field(default_factory=list)
+    # For an excerpt: the message that it starts at. Those before it only make the chat valid for a template.
+    start: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,17 +59,9 @@ class Tokens:
 Row = Text | Chat | Tokens
 
 
-def field_name(key: Any) -> str:
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
-
-
 def holds_rows(names: Collection[str]) -> bool:
     """Whether a record with these fields is one that `parse_row` reads."""
-    return any(name in names for name in (*_TOKENS, *_CHATS, *_TEXTS, *_PROMPTS))
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(field_name(key) in ("role", "from") for key in value)
+    return any(name in names for name in (*_TOKENS, *_CHATS, *_TEXTS, *_PROMPTS, "request", "request_body", "chosen"))
 
 
 def parse_row(record: Any, where: str) -> Row | None:
@@ -77,7 +76,7 @@ def parse_row(record: Any, where: str) -> Row | None:
 
 
 def _row(record: Any, where: str) -> Row | None:
-    if _blank(record):
+    if is_blank(record):
         return None
     if isinstance(record, str):
         return Text(record)
@@ -86,58 +85,199 @@ def _row(record: Any, where: str) -> Row | None:
     if not isinstance(record, dict):
         raise InputError(f"{where}: a bare {type(record).__name__} is no row. Give it {KNOWN_FIELDS}.")
 
-    # Tables give every row every column, so an empty field counts as absent.
-    fields = {field_name(key): value for key, value in record.items() if not _blank(value)}
+    fields = _fields(record)
     if name := _first(fields, _TOKENS):
         return _tokens(fields[name], fields.get("attention_mask"), where)
+    fields = _with_request(fields, where)
     if name := _first(fields, _CHATS):
-        return _chat(nested(fields[name], name, where), fields, where)
+        return _answered(nested(fields[name], name, where), fields, where)
     prompt, reply, text = _first(fields, _PROMPTS), _first(fields, _REPLIES), _first(fields, _TEXTS)
-    if prompt and reply and text != "text":
-        return _exchange(fields, prompt, reply, where)
-    if name := text or prompt or reply:
-        value = fields[name]
-        if isinstance(value, list) and is_message(value[0]):
-            return _chat(value, fields, where)
-        return Text(_string(value, name, where))
+    if text and _are_messages(fields[text]):
+        return _answered(fields.pop(text), fields, where)
+    is_answered = reply not in (None, "target") or _has_choices(fields)  # beside a text, a target is a label
+    if text and not prompt and is_answered and not (reply and str(fields[reply]) in str(fields[text])):
+        return _answered([{"role": "user", "content": text_of(fields.pop(text), text, where)}], fields, where)
+    if (
+        prompt
+        and text != "text"
+        and (reply or is_answered or _are_messages(fields[prompt]) or _first(fields, _SYSTEMS))
+    ):
+        return _answered(_asked(fields, prompt, where), fields, where)
+    if text and (text == "text" or not prompt):
+        return Text(text_of(fields[text], text, where))
+    if name := prompt or reply:
+        if _are_messages(fields[name]):
+            return _chat(fields[name], fields, where)
+        _require_all_read(fields, where, is_whole=False)
+        return Text(_prompt_text(fields, name, where))
     if not fields or holds_rows([field_name(key) for key in record]):
+        _require_all_read(fields, where, is_whole=True)
         return None
-    found = ", ".join(ascii(key)[:40] for key in list(record)[:12])
-    raise InputError(f"{where}: none of the fields ({found}) is known. Name them {KNOWN_FIELDS}.")
+    raise InputError(f"{where}: none of the fields ({listed(record)}) is known. Name them {KNOWN_FIELDS}.")
 
 
-def _blank(value: Any) -> bool:
-    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+def _fields(record: dict[Any, Any]) -> dict[str, Any]:
+    """Tables give every row every column, so an empty field counts as absent. They also hold objects as text."""
+    fields = {field_name(key): value for key, value in record.items() if not is_blank(value)}
+    for name in fields.keys() & {*_REQUESTS, *_REPLIES, "choices", "history"}:
+        if isinstance(text := fields[name], str) and text.lstrip().startswith(("{", "[")):
+            value = literal(text)
+            is_request = isinstance(value, dict) and (_are_messages(value.get("messages")) or "model" in value)
+            if name in ("request", "request_body", "choices", "history") or (is_request and name in _REQUESTS):
+                fields[name] = value or text
+            elif _are_messages(value) or (name in _REPLIES and _api_reply(value)):
+                fields[name] = value
+    return fields
 
 
 def _first(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
-def nested(value: Any, name: str, where: str) -> Any:
-    """A list or object, which a table cell holds as JSON or, written by pandas, as Python."""
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise InputError(f"{where}: {name} holds {value[:40]!a}, not a list. Write it as a JSON list.")
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0]) and not _is_address(value[0])
 
 
-def _string(value: Any, name: str, where: str) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, str | int | float):
-        return str(value)
-    if isinstance(value, list):
-        # Content in parts: images and audio have no text, and add nothing.
-        parts = (part.get("text") if isinstance(part, dict) else part for part in value)
-        return "\n".join(part for part in parts if isinstance(part, str))
+def _is_address(value: dict[str, Any]) -> bool:
+    """A `from` or a `role` with nothing said is metadata."""
+    said = ("content", "value", "text", "tool_calls", "function_call", "arguments", "summary", "output", "parts")
+    return not any(field_name(key) in said for key in value)
+
+
+def _with_request(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    """API logs and batch files wrap the request. Its fields join the row's."""
+    for name in _REQUESTS:
+        if isinstance(fields.get(name), dict):
+            inner = _with_request(_fields(fields[name]), where)
+            if _first(inner, (*_CHATS, *_PROMPTS)):
+                # In a request, these are settings.
+                inner = {key: value for key, value in inner.items() if key not in (*_THOUGHTS, "text")}
+                return {key: value for key, value in fields.items() if key != name} | inner
+            if name.startswith("request") and not holds_rows(fields.keys() - {name}):
+                raise InputError(f"{where}: none of the request's fields ({listed(inner)}) is known. Give it messages.")
+    return fields
+
+
+def _has_choices(fields: dict[str, Any]) -> bool:
+    choices = fields.get("choices")
+    return (
+        isinstance(choices, list)
+        and bool(choices)
+        and isinstance(choices[0], dict)
+        and bool(choices[0].keys() & {"message", "finish_reason"})
+    )
+
+
+def _api_reply(value: Any) -> list[Any] | None:
+    """The messages in a server's response. Of several choices, the first."""
+    if not isinstance(value, dict):
+        return None
+    if _has_choices(value):
+        choice = value["choices"][0]
+        if isinstance(message := choice.get("message"), dict):
+            return [{"role": "assistant"} | message]
+        return [{"role": "assistant", "content": choice["text"]}] if "text" in choice else None
+    if _are_messages([value]) or value.keys() & {"content", "tool_calls"}:
+        return [{"role": "assistant"} | value]
+    if _are_messages(value.get("output")):
+        return value["output"]
+    inner = (value.get(name) for name in ("body", "message", "response"))
+    return next(filter(None, (_api_reply(literal(each) if isinstance(each, str) else each) for each in inner)), None)
+
+
+def _asked(fields: dict[str, Any], prompt: str, where: str) -> list[Any]:
+    """The turns before the reply."""
+    history = fields.get("history", [])
+    if history and not _are_messages(history):
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise InputError(
+                f"{where}: history is neither messages nor [prompt, reply] pairs. Write it as one of them."
+            )
+        roles = ("user", "assistant")
+        history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+    if _are_messages(fields[prompt]):
+        return history + fields[prompt]
+    return [*history, {"role": "user", "content": _prompt_text(fields, prompt, where)}]
+
+
+def _prompt_text(fields: dict[str, Any], prompt: str, where: str) -> str:
+    text = text_of(fields[prompt], prompt, where)
+    for name in _PROMPT_PARTS:
+        if name in fields and name != prompt and not (name == "choices" and _has_choices(fields)):
+            part = "\n".join(_strings(fields[name]))
+            if part and (part not in text or (prompt, name) == ("instruction", "input")):
+                text += "\n\n" + part
+    return text
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Options and passages come as lists and objects. Numbers under those names are a request's settings."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        members = value if isinstance(value, list) else [value["text"]] if "text" in value else value.values()
+        for member in members:
+            yield from _strings(member)
+
+
+def _answered(turns: Any, fields: dict[str, Any], where: str) -> Chat | None:
+    """The chat of `turns` and of the reply that the row holds beside them."""
+    asked = read_messages(turns, where)
+    has_reply = bool(asked) and asked[-1]["role"] == "assistant"
+    name = _first(fields, _REPLIES)
+    value = fields[name] if name else None
+    reply = value if _are_messages(value) else _api_reply(value) or _api_reply({"choices": fields.get("choices")})
+    if not reply and name and not has_reply and not _is_failure(value):
+        thought = next((fields[key] for key in _THOUGHTS if isinstance(fields.get(key), str)), None)
+        reply = [{"role": "assistant", "content": text_of(value, name, where), "reasoning": thought}]
+    _require_all_read(fields, where, is_whole=has_reply or bool(reply))
+    replied = read_messages(reply or [], where)
+    said = [message for message in asked if message["role"] != "system"]
+    # Preference sets repeat the prompt in the reply, and some logs repeat the reply in the messages.
+    if said and replied[: len(said)] == said:
+        replied = replied[len(said) :]
+    elif replied[: len(asked)] == asked:
+        replied = replied[len(asked) :]
+    elif asked[-len(replied) :] == replied:
+        replied = []
+    return _finished(asked + replied, fields, where)
+
+
+def _is_failure(response: Any) -> bool:
+    body = response.get("body") or response if isinstance(response, dict) else None
+    return isinstance(body, dict) and bool(body.get("error"))
+
+
+def _require_all_read(fields: dict[str, Any], where: str, *, is_whole: bool) -> None:
+    """Other fields are metadata, unless they hold messages, or prose beside half an exchange."""
+    for name, value in fields.items():
+        if name not in _READ and (_holds_messages(value) or (not is_whole and _holds_prose(value))):
+            raise InputError(
+                f"{where}: the field {name!a:.40} would be left unread (the row has {listed(fields)}). "
+                f"Remove it, or name the fields {KNOWN_FIELDS}."
+            )
+
+
+def _holds_messages(value: Any) -> bool:
     if isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    raise InputError(f"{where}: {name} holds {type(value).__name__}, not text. Store it as a string.")
+        return _are_messages([value]) or _has_choices(value) or any(map(_holds_messages, value.values()))
+    return isinstance(value, list) and any(map(_holds_messages, value))
+
+
+def _holds_prose(value: Any) -> bool:
+    return any(text.count(" ") >= 4 or text.endswith((".", "!", "?", "。")) for text in _strings(value))
+
+
+def _chat(turns: Any, fields: dict[str, Any], where: str) -> Chat | None:
+    return _finished(read_messages(turns, where), fields, where)
+
+
+def _finished(messages: list[Message], fields: dict[str, Any], where: str) -> Chat | None:
+    if not any(message["content"].strip() or len(message) > 2 for message in messages):
+        return None
+    if (name := _first(fields, _SYSTEMS)) and (prompt := text_of(fields[name], name, where)) != messages[0]["content"]:
+        messages.insert(0, {"role": "system", "content": prompt})
+    return Chat(messages, read_tools(fields.get("tools") or fields.get("functions"), messages, where))
 
 
 def _tokens(value: Any, mask: Any, where: str) -> Tokens | None:
@@ -165,82 +305,10 @@ def _integers(value: Any, name: str, where: str) -> np.ndarray:
     raise InputError(f"{where}: {name} is not a flat list of whole numbers. Write it like [12, 7, 305].")
 
 
-def _exchange(fields: dict[str, Any], prompt: str, reply: str, where: str) -> Chat | None:
-    def turns(name: str, role: str) -> list[Any]:
-        value = fields[name]
-        if isinstance(value, list) and is_message(value[0]):
-            return value
-        text = _string(value, name, where)
-        if name == "instruction" and "input" in fields:
-            text += "\n\n" + _string(fields["input"], "input", where)
-        return [{"role": role, "content": text}]
-
-    return _chat(turns(prompt, "user") + turns(reply, "assistant"), fields, where)
-
-
-def _chat(turns: Any, fields: dict[str, Any], where: str) -> Chat | None:
-    if not isinstance(turns, list) or not all(map(is_message, turns)):
-        raise InputError(f'{where}: not every message has a role. Write [{{"role": "user", "content": "..."}}, ...].')
-    messages = [_message(part, where) for turn in turns for part in _without_blocks(turn)]
-    if not any(message["content"].strip() or len(message) > 2 for message in messages):
-        return None
-    if "system" in fields and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _string(fields["system"], "system", where)})
-    tools = nested(fields.get("tools", []), "tools", where)
-    return Chat(messages, tools if isinstance(tools, list) else [tools])
-
-
-def _without_blocks(turn: dict[str, Any]) -> list[dict[str, Any]]:
-    """Logs of Anthropic's API keep reasoning, calls and their results among the content's parts."""
-    fields = {field_name(key): value for key, value in turn.items()}
-    parts = fields.get("content")
-    if not isinstance(parts, list):
-        return [fields]
-
-    def blocks(kind: str) -> list[dict[str, Any]]:
-        return [part for part in parts if isinstance(part, dict) and part.get("type") == kind]
-
-    if thoughts := blocks("thinking"):
-        fields["reasoning_content"] = [part.get("thinking") for part in thoughts]
-    if calls := blocks("tool_use"):
-        fields["tool_calls"] = [{"name": part.get("name"), "arguments": part.get("input")} for part in calls]
-    results = [{"role": "tool", "content": part.get("content")} for part in blocks("tool_result")]
-    return results if len(results) == len(parts) > 0 else [*results, fields]
-
-
-def _message(fields: dict[str, Any], where: str) -> dict[str, Any]:
-    role = field_name(fields.get("role") or fields.get("from"))
-    body = _first(fields, ("content", "value", "text"))
-    calls = fields.get("tool_calls") or fields.get("function_call")
-    if body is None and not calls:
-        raise InputError(f'{where}: a message from {role!a:.40} has no content. Put its text in "content".')
-    content = _string(fields[body], body, where) if body else ""
-    if role in ("function_call", "tool_call"):  # ShareGPT's way to write a call
-        role, content, calls = "assistant", "", content
-    if role not in _ROLES:  # a template would drop the turn in silence
-        raise InputError(f"{where}: the role {role!a:.40} is not known. Use one of {', '.join(_SPEAKERS)}.")
-    message: dict[str, Any] = {"role": _ROLES[role], "content": content}
-
-    reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
-    if not reasoning and message["role"] == "assistant" and (thought := _THOUGHT.match(content)):
-        reasoning, message["content"] = thought[1], content[thought.end() :]
-    if not _blank(reasoning):
-        message["reasoning_content"] = _string(reasoning, "reasoning", where).strip()
-    if calls:
-        calls = nested(calls, "tool_calls", where)
-        message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
-    return message
-
-
-def _call(call: Any, where: str) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise InputError(f'{where}: a tool call has no name. Write {{"name": "...", "arguments": {{...}}}}.')
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        # API logs hold the arguments as a string; templates loop over them as an object.
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = {"input": arguments}
-    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def check_ids(row: Tokens, vocab_size: int) -> None:
+    outside = row.ids[(row.ids < 0) | (row.ids >= vocab_size)]
+    if len(outside):
+        raise InputError(
+            f"{row.where}: token id {outside[0]} is outside the model's vocabulary (0 to {vocab_size - 1}). "
+            "Tokenize with this model's tokenizer, or give the text."
+        )

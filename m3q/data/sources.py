@@ -1,21 +1,24 @@
 """From what the user named, or did not, to a sample of each source."""
 
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from m3q.configs.paths import user_path
-from m3q.data.corpus import corpus_samples
+from m3q.data import corpus, hub
+from m3q.data.encoding import CHARS_PER_TOKEN
+from m3q.data.excerpts import reply_chars
 from m3q.data.files import SUFFIXES, data_files, read_rows, suffix_of
-from m3q.data.hub import Dataset, fetch, parse_dataset
-from m3q.data.rows import Row
-from m3q.data.sampling import CHARS_PER_TOKEN, Request, Sample, draw
+from m3q.data.hub import Dataset, DatasetError, parse_dataset
+from m3q.data.rows import Chat, Row, parse_row
+from m3q.data.windows import Request, Sample, draw
 from m3q.errors import InputError
 
+BUILTIN = "builtin"
 DEFAULT_MIX = (
     Dataset("HuggingFaceFW/fineweb-edu", "sample-10BT", "train", ("text",), weight=8),
     Dataset("HuggingFaceH4/ultrachat_200k", None, "train_sft", ("messages",), weight=4),
@@ -49,21 +52,18 @@ def locate(spec: str) -> Path | Dataset:
     )
 
 
-def first_rows(spec: str, tokens: int) -> Iterator[Row | None]:
-    """A source's rows in order. Of a dataset, only enough are fetched to give that many tokens."""
-    place = locate(spec)
+def read_source(place: Path | Dataset) -> Iterator[Row | None]:
+    """A source's rows in order."""
     if isinstance(place, Path):
         for path in _files(place):
             yield from read_rows(path)
         return
-    with TemporaryDirectory(prefix="m3q-text-") as folder:
-        chars = 2 * tokens * CHARS_PER_TOKEN
-        if isinstance(outcome := fetch([place], Path(folder), chars, chars)[place], str):
-            raise _unreadable(place, outcome)
-        try:
-            yield from read_rows(outcome)
-        except InputError as error:
-            raise _unreadable(place, _row_fault(error, outcome)) from None
+    if reason := hub.refusals({place.name})[place.name]:
+        raise _unreadable(place, reason)
+    try:
+        yield from (parse_row(record, f"row {number}") for number, record in enumerate(hub.records(place), 1))
+    except (DatasetError, InputError) as error:
+        raise _unreadable(place, str(error).rstrip(".")) from None
 
 
 def _files(place: Path) -> list[Path]:
@@ -77,15 +77,11 @@ def _unreadable(dataset: Dataset, reason: str) -> InputError:
     )
 
 
-def _row_fault(error: InputError, copy: Path) -> str:
-    return str(error).replace(f"{copy}, line", "row").rstrip(".")
-
-
 def named_samples(
     specs: Sequence[str], request: Request, counts: Counter[str], say: Callable[[str], None]
 ) -> list[Sample]:
     places: dict[Path | Dataset, Path | Dataset] = {}
-    for place in map(locate, specs):
+    for place in (locate(spec) for spec in specs if spec != BUILTIN):
         # A source named twice is read once: nothing is repeated.
         places.setdefault(place.resolve() if isinstance(place, Path) else place, place)
 
@@ -105,21 +101,31 @@ def named_samples(
         if sample.partial:
             say(f"Calibration: {sample.name} is large; sampling from its first {sample.row_count:,} rows.")
         samples.append(sample)
-    return samples
+    if BUILTIN not in specs:
+        return samples
+    kinds = corpus.samples(request, counts)
+    return [replace(sample, weight=sum(kind.weight for kind in kinds)) for sample in samples] + kinds
 
 
 def default_samples(request: Request, counts: Counter[str], say: Callable[[str], None]) -> list[Sample]:
     say("Calibration: fetching the default mix of datasets.")
     samples, failed = _dataset_samples(DEFAULT_MIX, request, counts)
+    lacks_most = 2 * sum(dataset.weight for dataset in failed) > sum(dataset.weight for dataset in DEFAULT_MIX)
+    reason = Counter(failed.values()).most_common(1)[0][0] if failed else ""
+    if lacks_most and request.count * request.length > corpus.WRITTEN_TOKENS:
+        raise InputError(
+            f"{'Most of the' if samples else 'The'} default calibration datasets are out of reach ({reason}), and the "
+            f"built-in corpus is too small for {request.count} × {request.length} tokens. Restore access to the hub, "
+            f"or give your own data with --calib. To use that corpus all the same, give --calib {BUILTIN}."
+        )
     if not samples:
-        reason = Counter(failed.values()).most_common(1)[0][0]
         say(f"Calibration: using the built-in corpus, as the default datasets are out of reach ({reason}).")
-        return corpus_samples(request, counts)
+        return corpus.samples(request, counts)
     for dataset, reason in failed.items():
         say(f"Calibration: going on without {dataset} ({reason}).")
-    if 2 * sum(dataset.weight for dataset in failed) > sum(dataset.weight for dataset in DEFAULT_MIX):
+    if lacks_most:
         say("Calibration: most of the mix is missing, so the built-in corpus is added.")
-        samples += corpus_samples(request, counts)
+        samples += corpus.samples(request, counts)
     return samples
 
 
@@ -127,20 +133,29 @@ def _dataset_samples(
     datasets: Sequence[Dataset], request: Request, counts: Counter[str]
 ) -> tuple[list[Sample], dict[Dataset, str]]:
     samples, failed = [], {}
-    with TemporaryDirectory(prefix="m3q-calibration-") as folder:
-        # Twice what is kept, which allows for the fields that are not text.
-        fetched = fetch(datasets, Path(folder), 2 * request.chars, request.length * CHARS_PER_TOKEN)
-        for dataset, outcome in fetched.items():
-            if isinstance(outcome, str):
-                failed[dataset] = outcome
-                continue
-            try:
-                sample = draw(str(dataset), [read_rows(outcome)], request, counts)
-            except InputError as error:
-                failed[dataset] = _row_fault(error, outcome)
-                continue
-            if sample.row_count:
-                samples.append(replace(sample, weight=dataset.weight))
-            else:
-                failed[dataset] = "it is empty"
+    refusals = hub.refusals({dataset.name for dataset in datasets})
+    for dataset in datasets:
+        try:
+            if refusals[dataset.name]:
+                raise DatasetError(refusals[dataset.name])
+            sample = draw(str(dataset), [_first_rows(dataset, request)], request, counts)
+            if not sample.row_count:
+                raise DatasetError("it is empty")
+            samples.append(replace(sample, weight=dataset.weight))
+        except (DatasetError, InputError) as error:
+            failed[dataset] = str(error).rstrip(".")
     return samples, failed
+
+
+def _first_rows(dataset: Dataset, request: Request) -> Iterator[Row | None]:
+    """Twice what is kept, which allows for the fields that are not text."""
+    left = 2 * request.chars
+    for number, record in enumerate(hub.records(dataset), 1):
+        yield (row := parse_row(record, f"row {number}"))
+        size = min(
+            len(json.dumps(record, ensure_ascii=False, default=lambda _: None)), request.length * CHARS_PER_TOKEN
+        )
+        # Most of a chat may be a prompt that every row repeats.
+        left -= min(size, 4 * reply_chars(row)) if isinstance(row, Chat) else size
+        if left <= 0:
+            return

@@ -5,17 +5,28 @@ The default is model-written prose (held_out.txt) and four modules of Python's o
 
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from m3q.data.encoding import Encoder, check_ids
-from m3q.data.rows import Row, Text, Tokens
-from m3q.data.sources import first_rows
+import numpy as np
+
+from m3q.data import load_calibration, overlap
+from m3q.data.encoding import CHARS_PER_TOKEN, ROLES, Encoder, Turn, labelled
+from m3q.data.excerpts import ChatTrimmer, TurnSelector, shortened
+from m3q.data.hub import Dataset
+from m3q.data.rows import Chat, Row, Text, Tokens, check_ids
+from m3q.data.sources import locate, read_source
+from m3q.data.windows import row_chars
 from m3q.errors import InputError
 
 HELD_OUT_MODULES = ("textwrap", "heapq", "fractions", "argparse")
+# A text is refused for this share of rows in common with the calibration data, or of scored tokens.
+_SHARED_ROWS, _SHARED_TOKENS = 0.1, 0.25
+_COMPARED_CHARS = 16_000_000
+_MOST_REPLAYED_TOKENS = 1 << 22
 
 
 def text_windows(
@@ -27,24 +38,114 @@ def text_windows(
     calibrations: Sequence[Mapping[str, Any]],
 ) -> list[list[int]]:
     """Up to `count` windows, or one shorter one. `calibrations` are those of the candidates' manifests."""
-    tokens = text_tokens(path, tokenizer, count * length, vocab_size)
-    length = min(length, len(tokens))
-    return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)]
+    tokens = _tokens(path, tokenizer, count * length, length, vocab_size)
+    if path and any(_was_calibrated_on(path, tokens, tokenizer, vocab_size, each) for each in calibrations):
+        raise InputError(
+            f"--text {path.name} is, or overlaps, the data that the checkpoint was calibrated on, so its KL would "
+            "be too good. Give held-out text, or leave out --text for the default."
+        )
+    ids = tokens[:, 0].tolist()
+    length = min(length, len(ids))
+    return [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
 
 
 def text_tokens(path: Path | None, tokenizer: Any, count: int, vocab_size: int = 2**31) -> list[int]:
     """The first `count`, or as many as there are. The path may be a dataset's id."""
-    encoder, tokens = Encoder(lambda: tokenizer, vocab_size, Counter()), list[int]()
-    for row in filter(None, first_rows(str(path), count) if path else _default_rows()):
-        if isinstance(row, Tokens):
-            check_ids(row, vocab_size)
-        ids = encoder.encode(row)
-        tokens += ids.tolist() + ([] if isinstance(row, Text) and row.running else encoder.separator(row, ids).tolist())
-        if len(tokens) >= count:
+    return _tokens(path, tokenizer, count, count, vocab_size)[:, 0].tolist()
+
+
+def _tokens(path: Path | None, tokenizer: Any, count: int, length: int, vocab_size: int) -> np.ndarray:
+    """Ids and roles, from the rows in order. A chat gives up to a window, or more where there are too few."""
+    encoder, limit = Encoder(lambda: tokenizer, vocab_size, Counter()), length
+    while True:
+        trimmer, selector = ChatTrimmer(), TurnSelector(length)
+        turns, total, chats = list[Turn](), 0, 0
+        for row in filter(None, read_source(locate(str(path))) if path else _default_rows()):
+            if isinstance(row, Chat):
+                chat = shortened(trimmer.without_repeats(row), limit * CHARS_PER_TOKEN)
+                found, chats = selector.select(encoder.turns(chat), limit), chats + 1
+            else:
+                if isinstance(row, Tokens):
+                    check_ids(row, vocab_size)
+                found = [Turn("text", _first_ids(row, encoder, count - total))]
+            if found and not (isinstance(row, Text) and row.running):
+                found.append(Turn(found[-1].role, encoder.separator(row, labelled(found)[:, 0])))
+            turns += found
+            if (total := total + sum(len(turn.ids) for turn in found)) >= count:
+                break
+        if total >= count or not chats or limit >= count:
             break
-    if len(tokens) < 2:
+        limit = min(max(2 * limit, count // chats), count)
+    if total < 2:
         raise InputError(f"{path} holds no text. Give another --text, or leave it out for the default.")
-    return tokens[:count]
+    return labelled(turns)[:count]
+
+
+def _first_ids(row: Text | Tokens, encoder: Encoder, count: int) -> np.ndarray:
+    """At least `count` of the row's ids, or all. A tokenizer takes 200 bytes a character, so it gets only a part."""
+    enough = count + 1024  # the tokens just before a cut may differ
+    chars = 4 * enough
+    while isinstance(row, Text) and chars < len(row.text) and not row.running:
+        if len(ids := encoder.encode(Text(row.text[:chars]))) >= enough:
+            return ids
+        chars *= 2
+    return encoder.encode(row)
+
+
+def _was_calibrated_on(
+    path: Path, tokens: np.ndarray, tokenizer: Any, vocab_size: int, calibration: Mapping[str, Any]
+) -> bool:
+    place, fingerprint = locate(str(path)), calibration.get("fingerprint")
+    if isinstance(place, Dataset) and _without_default_split(str(place)) in map(
+        _without_default_split, calibration["sources"]
+    ):
+        return True
+    if not isinstance(fingerprint, dict):
+        return isinstance(place, Path) and _gives_same_windows(place, tokenizer, vocab_size, calibration)
+    # System prompts and examples are shared with held-out chats, so only spans that end in a reply count.
+    is_own = np.isin(tokens[overlap.SPAN - 1 :, 1], [ROLES.index("text"), ROLES.index("assistant")])
+    if overlap.shared(fingerprint.get("tokens"), [overlap.span_hashes(tokens[:, 0])[is_own]]) >= _SHARED_TOKENS:
+        return True
+    if isinstance(place, Path) and overlap.opening(read_source(place)) in str(fingerprint.get("openings")):
+        return True
+    chars = _COMPARED_CHARS if isinstance(place, Path) else 2 * len(tokens) * CHARS_PER_TOKEN
+    return (
+        overlap.shared(fingerprint.get("rows"), overlap.row_hashes(_first(read_source(place), chars))) >= _SHARED_ROWS
+    )
+
+
+def _without_default_split(name: str) -> str:
+    return name.removesuffix(":train").rstrip(":")
+
+
+def _first(rows: Iterable[Row | None], chars: int) -> Iterator[Row]:
+    for row in filter(None, rows):
+        yield row
+        if (chars := chars - row_chars(row)) <= 0:
+            return
+
+
+def _gives_same_windows(path: Path, tokenizer: Any, vocab_size: int, calibration: Mapping[str, Any]) -> bool:
+    """For a manifest with no fingerprint: the text has a source's name and its rows, or gives its digest."""
+    samples, seq_len, counts = calibration["samples"], calibration["seq_len"], calibration.get("counts")
+    if not 0 < samples * seq_len <= _MOST_REPLAYED_TOKENS:
+        return False
+    with suppress(InputError):  # it is too short to have been the data
+        again = load_calibration(
+            [str(path.absolute())],
+            load_tokenizer=lambda: tokenizer,
+            vocab_size=vocab_size,
+            samples=samples,
+            seq_len=seq_len,
+            default_samples=samples,
+            default_seq_len=seq_len,
+            seed=0,
+            say=lambda _: None,
+        )
+        has_its_rows = isinstance(counts, dict) and again.counts["rows"] == counts.get("rows")
+        is_named = path.name in calibration["sources"] and (has_its_rows or len(calibration["sources"]) > 1)
+        return is_named or again.digest == calibration.get("digest")
+    return False
 
 
 def _default_rows() -> Iterator[Row]:

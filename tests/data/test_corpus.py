@@ -3,7 +3,9 @@ from itertools import islice
 
 import pytest
 
-from m3q.data import corpus, generated, shipped
+from m3q.data import corpus, shipped
+from m3q.data.corpus import generated
+from m3q.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +36,21 @@ def test_first_sixteen_windows_hold_every_written_kind_and_nothing_generated(loa
 
 def test_corpus_fills_the_largest_default_without_repeating(load):
     # At a token a byte, this is what 128 windows of 2048 need from a real tokenizer.
-    windows = load(samples=128, seq_len=4 * 2048).windows
+    windows = load("builtin", samples=128, seq_len=4 * 2048).windows
     assert windows.shape == (128, 8192)
     stretches = windows.reshape(-1, 256)
     assert len({stretch.tobytes() for stretch in stretches}) == len(stretches)
+
+
+def test_corpus_stands_in_only_for_a_request_that_it_can_fill(load):
+    with pytest.raises(InputError, match=r"out of reach \(HF_HUB_OFFLINE is set\).* 128 × 2048 .* --calib builtin"):
+        load(samples=128, seq_len=2048)
+    assert load("builtin").digest == load().digest
+
+
+def test_corpus_named_beside_a_file_gives_half_the_windows(load, jsonl):
+    windows = load("builtin", jsonl([{"input_ids": [7] * 99}] * 99), samples=40).windows
+    assert 19 <= (windows == 7).all(axis=1).sum() <= 21
 
 
 def test_corpus_depends_on_the_seed_alone(load):

@@ -4,9 +4,9 @@ import json
 import pyarrow.parquet
 import pytest
 
-from m3q.data import json_records
-from m3q.data.files import read_rows
-from m3q.data.rows import MAX_ROW_CHARS, Chat, Text, parse_row
+from m3q.data import files
+from m3q.data.files import MAX_ROW_CHARS, read_rows
+from m3q.data.rows import Chat, Text, parse_row
 from m3q.errors import InputError
 
 TEXTS = [Text('Café, "noir"'), Text("two\nlines")]
@@ -33,6 +33,8 @@ SPELLINGS = {
     "unpacked.jsonl.gz": JSONL,
     "lines.json": JSONL,
     "array.json": json.dumps(RECORDS, indent=2),
+    "indented.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "commas.jsonl": JSONL.replace("}\n", "},\n"),
     "strings.json": json.dumps([row.text for row in TEXTS]),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "columns.json": json.dumps({"id": [1, 2], "text": [row.text for row in TEXTS]}),
@@ -96,8 +98,8 @@ def test_content_blocks_keep_their_reasoning_calls_and_results():
 
 
 def test_json_rows_that_straddle_reads_are_whole(read, monkeypatch):
-    monkeypatch.setattr(json_records, "_CHUNK", 16)
-    records = [{"text": "é" * size, "kept": True} for size in range(1, 60)]
+    monkeypatch.setattr(files, "_JSON_CHUNK", 16)
+    records = [{"text": "é" * size, "score": float("nan")} for size in range(1, 60)]
     assert read("a.json", json.dumps(records, indent=1)) == [Text(record["text"]) for record in records]
 
 
@@ -131,10 +133,12 @@ def test_token_ids_as_exports_write_them(ids):
 
 FAULTS = {
     "broken.jsonl": ('{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: the row is not valid JSON"),
-    "cut.json": ('[{"text": "a"},\n', "line 2: the file ends before its closing"),
+    "cut.json": ('[{"text": "a"},\n', "item 2: the row is not valid JSON"),
     "deep.json": ('{"text": ' + "[" * 100_000, "line 1: the row is nested deeper than the limit"),
     "tools.jsonl": (
-        json.dumps({"messages": EXCHANGE.messages, "tools": "[" * 70 + "]" * 70}),
+        json.dumps(
+            {"messages": EXCHANGE.messages, "tools": '{"name": "f", "parameters": ' + "[" * 70 + "]" * 70 + "}"}
+        ),
         "line 1: the row is nested",
     ),
     "speaker.jsonl": ('[{"role": "narrator", "content": "a"}]', "line 1: the role 'narrator' is not known"),

@@ -1,22 +1,18 @@
-import importlib.util
 import json
 import socket
 import subprocess
 import sys
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
-from m3q.data import hub, sources
+from m3q.data import sources
 from m3q.data.hub import Dataset, parse_dataset
 from m3q.errors import InputError
 from m3q.eval.text import text_tokens
-
-needs_datasets = pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -89,48 +85,27 @@ def test_offline_falls_back_and_says_why(load, said, monkeypatch):
     assert fallback("HF_HUB_OFFLINE is set") in said
 
 
-def test_missing_datasets_package_falls_back(load, said, local_hub, monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    assert load().sources == ("built-in corpus",)
-    assert fallback("the datasets package is not installed") in said
-
-
-@needs_datasets
 def test_refusing_hub_falls_back(load, said, local_hub):
     assert load().sources == ("built-in corpus",)
     assert fallback("the hub answered HTTP 403") in said
 
 
-@needs_datasets
 def test_named_dataset_that_is_refused_is_an_error_not_a_fallback(load, local_hub):
     with pytest.raises(InputError, match=r"other/set:en: no such file or folder, .* HTTP 403"):
         load("other/set:en")
 
 
-@needs_datasets
 def test_hanging_hub_is_given_up_and_the_process_exits_without_torch(silent_hub):
     script = """
 import sys
-from pathlib import Path
 from m3q.data import hub
 hub.PROBE_SECONDS = 0.3
-print(*hub.fetch([hub.Dataset("acme/a")], Path(), 1, 1).values(), "torch" in sys.modules)
+print(*hub.refusals({"acme/a"}).values(), "torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (0, "the hub did not answer within 0.3 s False\n")
 
 
-@needs_datasets
-def test_download_that_stalls_is_killed(load, said, silent_hub, monkeypatch):
-    monkeypatch.setattr(hub, "probe", lambda names: dict.fromkeys(names, ""))
-    monkeypatch.setattr(hub, "STALL_SECONDS", 0.2)
-    started = time.monotonic()
-    assert load().sources == ("built-in corpus",)
-    assert time.monotonic() - started < 10
-    assert "the download was given up" in said[1]
-
-
-@needs_datasets
 def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl, local_hub, tmp_path, monkeypatch):
     # `datasets` takes a folder of that name for the dataset, so the real library runs with no download.
     monkeypatch.chdir(tmp_path)
@@ -160,13 +135,15 @@ def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl
 
     monkeypatch.setattr(sources, "DEFAULT_MIX", (mix[1], Dataset("gated/d", weight=2)))
     assert set(load(samples=32).sources) == {"acme/b:validation", "built-in corpus"}
+    with pytest.raises(InputError, match=r"Most of the default calibration datasets are out of reach .*HTTP 403"):
+        load(samples=128, seq_len=2048)
 
 
 def test_text_for_evaluation_may_be_a_dataset(jsonl, tokenizer, local_hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     jsonl([{"input_ids": [9]}], "acme/a/train.jsonl")
     jsonl([{"input_ids": [number] * 2} for number in range(99)], "acme/a/test.jsonl")
-    monkeypatch.setattr(sources, "locate", parse_dataset)  # or the folder would make this a mistyped path
+    monkeypatch.setattr("m3q.eval.text.locate", parse_dataset)  # or the folder would make this a mistyped path
     assert text_tokens(Path("acme/a::test"), tokenizer, 5) == [0, 0, 1, 1, 2]
     with pytest.raises(InputError, match=r"gated/d: .*HTTP 403"):
         text_tokens(Path("gated/d"), tokenizer, 5)

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from m3q.data import sampling
+from m3q.data import windows
 from m3q.errors import InputError
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
@@ -23,13 +23,14 @@ def test_short_blank_chat_and_long_rows_are_packed_templated_cut_and_counted(loa
     assert result.windows.shape == (4, 69)
     assert result.windows.dtype == np.int64
     assert tokenizer.decode(result.windows.ravel()).count("x") == 68
-    assert result.counts == {
+    assert {name: total for name, total in result.counts.items() if not name.endswith("_tokens")} == {
         "rows": 22, "blank": 1, "used": 22, "packed": 21, "templated": 1, "plain": 0, "cut": 1,
     }  # fmt: skip
     assert said == [
         "Calibration: the data fills only 4 of the 5 windows asked for.",
         "Calibration: 4 × 69 tokens from rows.jsonl. "
-        "Rows: 22 read, 1 blank skipped, 22 used (21 packed, 1 templated, 1 cut).",
+        "Rows: 22 read, 1 blank skipped, 22 used (21 packed, 1 templated, 1 cut). "
+        "Tokens by role: 90% text, 4% user, 6% assistant.",
     ]
 
 
@@ -149,7 +150,7 @@ def test_memory_does_not_grow_with_the_file(load, jsonl):
 
 
 def test_reading_a_huge_source_stops_and_says_so(load, jsonl, said, monkeypatch):
-    monkeypatch.setattr(sampling, "SCAN_CHARS", 20_000)
+    monkeypatch.setattr(windows, "SCAN_CHARS", 20_000)
     load(jsonl([{"text": "a" * 100}] * 1000))
     assert said[0] == "Calibration: rows.jsonl is large; sampling from its first 201 rows."
 

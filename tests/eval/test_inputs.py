@@ -82,3 +82,31 @@ def test_task_row_that_would_be_scored_wrongly_is_refused(tmp_path, first, messa
     save(tmp_path / "test.jsonl", [first, {"question": "b", "answer": "two"}])
     with pytest.raises(InputError, match=message):
         split_of(tmp_path)
+
+
+def counts_of(folder, *configs):
+    with rows_from(folder):
+        return [len(datasets.load_dataset("cais/mmlu", config)["test"]) for config in configs]
+
+
+@pytest.mark.parametrize(("column", "label"), [("subject", "virology"), ("Category", "Virology")])
+def test_file_that_holds_several_configs_gives_each_its_own_rows(tmp_path, column, label):
+    save(tmp_path / "mmlu-test.jsonl", [{"question": "a", column: name} for name in ["anatomy"] * 3 + [label] * 5])
+    assert counts_of(tmp_path, "anatomy", "virology", "all") == [3, 5, 8]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"), [({"subject": "anatomy"}, "no rows whose subject is virology"), ({}, "does not say which")]
+)
+def test_config_is_never_scored_on_the_rows_of_another(tmp_path, fields, message):
+    save(tmp_path / "mmlu-test.jsonl", [{"question": "a", **fields}])
+    assert counts_of(tmp_path, "anatomy") == [1]
+    with pytest.raises(InputError, match=rf"{message}.* Add them as mmlu-virology-test\.jsonl"):
+        counts_of(tmp_path, "anatomy", "virology")
+
+
+def test_task_rows_that_datasets_saved_to_disk_are_read(tmp_path):
+    rows = [{"question": "a", "choices": ["b", "c"], "answer": number} for number in range(4)]
+    splits = {"test": datasets.Dataset.from_list(rows), "train": datasets.Dataset.from_list(rows[:2])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "quiz", num_shards={"test": 2, "train": 1})
+    assert split_of(tmp_path).to_list() == split_of(tmp_path / "quiz").to_list() == rows

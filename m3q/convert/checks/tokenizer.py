@@ -1,20 +1,20 @@
 """The tokenizer and the chat template. transformers takes seconds to import, so their own libraries check them."""
 
-import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, TemplateError
 from tokenizers import Tokenizer
 
 from m3q.checkpoint.source import Source
 from m3q.configs.stored import read_json
 from m3q.convert.checks.findings import Findings
+from m3q.data import sandbox
+from m3q.data.chat import PROBE
 from m3q.errors import InputError
 from m3q.models.tokenizer import load_tokenizer
 
 _RESTORE = "Copy it from the original model."
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own; it only marks text
 
 
 def check_tokenizer(folder: Path, vocab_size: int, findings: Findings) -> None:
@@ -49,11 +49,24 @@ def _require_template(folder: Path) -> None:
     if (path := folder / "chat_template.jinja").is_file():
         found = {path.name: path.read_text(encoding="utf-8", errors="replace")}
     name, template = next(((name, template) for name, template in found.items() if template), (None, None))
-    if isinstance(template, list):  # several, by name
-        template = "".join(str(entry.get("template")) for entry in template if isinstance(entry, dict))
-    if not isinstance(template, str) or not template.strip():
+    # A list holds several, by name.
+    templates = (
+        [each.get("template") for each in template if isinstance(each, dict)]
+        if isinstance(template, list)
+        else [template]
+    )
+    if not templates or not all(isinstance(each, str) and each.strip() for each in templates):
         raise InputError(f"There is no chat template (chat_template.jinja), so chat requests would fail. {_RESTORE}")
     try:
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))
-    except (TemplateError, RecursionError) as error:
-        raise InputError(f"The chat template in {name} does not parse ({error}). {_RESTORE}") from error
+        for each in templates:
+            _try_template(str(each))
+    except sandbox.TemplateFault as fault:
+        raise InputError(f"The chat template in {name} {fault}. {_RESTORE}") from None
+
+
+def _try_template(template: str) -> None:
+    prompted = [{"role": "system", "content": "Be brief."}, *PROBE.messages[:1]]
+    for messages, tools in ((PROBE.messages[:1], None), (prompted, None), (PROBE.messages, PROBE.tools)):
+        variables = {"messages": messages, "tools": tools, "bos_token": "<s>", "eos_token": "</s>"}
+        with suppress(sandbox.TemplateRefusal):  # a sound template may take no tools, or no system prompt
+            sandbox.render(template, variables | {"add_generation_prompt": True})

@@ -14,7 +14,7 @@ import pyarrow
 
 from m3q.data import hub
 from m3q.data.files import DELIMITED_SUFFIXES, RECORD_SUFFIXES, data_files, read_records, suffix_of
-from m3q.data.rows import field_name, nested
+from m3q.data.messages import field_name, nested
 from m3q.errors import InputError
 
 _SPLITS = {"train": "train", "test": "test", "dev": "dev", "validation": "validation", "valid": "validation"}
@@ -22,6 +22,9 @@ _SHARD_NUMBER = re.compile(r"-\d{4,}(-of-\d+)?(-[0-9a-f]{16})?$")
 _BUILDERS = ("json", "csv", "parquet", "text", "arrow")
 # A task would print a gap in one of these as "None", and score the row all the same.
 _ESSENTIAL = ("question", "problem", "prompt", "answer")
+# Columns that say which config a row belongs to, and configs that are the whole dataset.
+_CONFIG_COLUMNS = ("subject", "config", "config_name", "subset")
+_WHOLE = ("", "all", "default", "main")
 
 
 @contextmanager
@@ -29,28 +32,28 @@ def rows_from(folder: Path | None) -> Iterator[None]:
     """Tasks call `load_dataset` from their own code too, so for the while it is that function that is replaced."""
     if folder and not folder.is_dir():
         raise InputError(f"--data is {folder}, which is not a folder. Give the one that holds gsm8k-test.jsonl, say.")
-    load = partial(_load, datasets.load_dataset, folder, cache(_refusal))
+    load = partial(_load, datasets.load_dataset, folder and _LocalData(folder), cache(_refusal))
     with patch.object(datasets, "load_dataset", load):
         yield
 
 
 def _refusal(name: str) -> str:
-    return hub.unusable() or hub.probe({name})[name]
+    return hub.refusals({name})[name]
 
 
 def _load(
     original: Callable[..., Any],
-    folder: Path | None,
+    local: "_LocalData | None",
     refusal: Callable[[str], str],
     path: str,
     name: str | None = None,
     *rest: Any,
     **options: Any,
 ) -> Any:
-    if path in _BUILDERS or (not folder and Path(path).exists()):
+    if path in _BUILDERS or (not local and Path(path).exists()):
         return original(path, name, *rest, **options)
-    if folder:
-        splits = _local_splits(folder, path, name)
+    if local:
+        splits = local.splits(path, name or "")
         return splits[options["split"]] if options.get("split") else splits
     reason = refusal(path)
     try:  # offline, a copy from an earlier download still loads
@@ -64,32 +67,70 @@ def _load(
 
 
 class _Splits(datasets.DatasetDict):
-    advice = ""
+    """A split that cannot be had is refused only if a task asks for it."""
+
+    advice: Callable[[str], str]
 
     def __missing__(self, split: str) -> Any:
-        raise InputError(self.advice.replace("SPLIT", split))
+        raise InputError(self.advice(split))
 
 
-def _local_splits(folder: Path, path: str, config: str | None) -> Any:
-    """A file serves if its path names a split and nothing foreign to the dataset. The most specific files win."""
-    own = {*_words(path), *_words(config or ""), "data"}
-    found: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for file in data_files(folder):
-        stem = file.relative_to(folder).as_posix().lower().removesuffix(".gz").removesuffix(suffix_of(file))
-        words = _words(_SHARD_NUMBER.sub("", stem))
-        splits = words & _SPLITS.keys()
-        if suffix_of(file) in RECORD_SUFFIXES and len(splits) == 1 and words - splits <= own:
-            found[_SPLITS[splits.pop()]][len(words)].append(file)
-    loaded = _Splits({split: _table(files[max(files)]) for split, files in found.items()})
-    loaded.advice = f"{folder} has no SPLIT split of {path}. Add it as {Path(path).name}-SPLIT.jsonl."
-    return loaded
+class _LocalData:
+    """The folder of --data, for all the tasks of a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._table = cache(_table)  # MMLU's 57 tasks may share one file
+        self._given_whole: dict[Path, str] = {}  # to which config
+
+    def splits(self, path: str, config: str) -> Any:
+        """A file serves if its path names a split and nothing foreign to the dataset. The most specific files win."""
+        own = {*_words(path), *_words(config), "data"}
+        found: dict[str, dict[frozenset[str], list[Path]]] = defaultdict(lambda: defaultdict(list))
+        for file in data_files(self._folder):
+            stem = file.relative_to(self._folder).as_posix().lower().removesuffix(".gz").removesuffix(suffix_of(file))
+            words = _words(_SHARD_NUMBER.sub("", stem))
+            splits = words & _SPLITS.keys()
+            if suffix_of(file) in RECORD_SUFFIXES and len(splits) == 1 and words - splits <= own | {"all"}:
+                found[_SPLITS[splits.pop()]][frozenset(words)].append(file)
+
+        loaded, faults = _Splits(), {}
+        for split, by_words in found.items():
+            ranks = {words: (_words(config) <= words, len(words)) for words in by_words}
+            best = max(ranks.values())
+            files = tuple(file for words in by_words if ranks[words] == best for file in by_words[words])
+            try:
+                table = self._table(files)
+                loaded[split] = table if best[0] or config in _WHOLE else self._rows_of(config, table, files[0], split)
+            except LookupError as fault:
+                faults[split] = f"{fault} Add them as {Path(path).name}-{config}-{split}.jsonl."
+        loaded.advice = lambda split: faults.get(
+            split, f"{self._folder} has no {split} split of {path}. Add it as {Path(path).name}-{split}.jsonl."
+        )
+        return loaded
+
+    def _rows_of(self, config: str, table: Any, file: Path, split: str) -> Any:
+        """The config's rows, of a file that is not named for it and so may hold several."""
+        wanted = _words(config) - {"and"}
+        named = [name for name in table.column_names if field_name(name) in _CONFIG_COLUMNS]
+        for name in named + [name for name in table.column_names if field_name(name) not in _ESSENTIAL]:
+            cells = table.data.column(name).to_pylist()
+            labels = {cell for cell in cells if isinstance(cell, str) and len(cell) < 100}
+            if matching := {label for label in labels if _words(label) - {"and"} == wanted}:
+                return table.select([index for index, cell in enumerate(cells) if cell in matching])
+        if named:
+            raise LookupError(f"{file} has no rows whose {named[0]} is {config}.")
+        # Examples for the prompt may be shared, and rows that are scored may not.
+        if split in ("test", "validation") and (other := self._given_whole.setdefault(file, config)) != config:
+            raise LookupError(f"{file} does not say which of its rows are {other} and which are {config}.")
+        return table
 
 
 def _words(text: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", text.lower()))
 
 
-def _table(files: list[Path]) -> Any:
+def _table(files: tuple[Path, ...]) -> Any:
     if len({(file.parent, suffix_of(file)) for file in files}) > 1 or not all(
         len(files) == 1 or _SHARD_NUMBER.search(file.name.partition(".")[0]) for file in files
     ):

@@ -1,6 +1,6 @@
 """The built-in corpus, for a machine that cannot reach the default datasets.
 
-The files in data/ are model-written. A line of `%%` ends a document, and in a chat a line such as `@user`
+The .txt files here are model-written. A line of `%%` ends a document, and in a chat a line such as `@user`
 starts a turn. Small requests read only the top of each file, so the tops vary the most.
 """
 
@@ -11,15 +11,18 @@ from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from typing import Any
 
-from m3q.data import generated, shipped
+from m3q.data import shipped
+from m3q.data.corpus import generated
 from m3q.data.rows import Row, parse_row
-from m3q.data.sampling import Request, Sample
+from m3q.data.windows import Request, Sample
 
 NAME = "built-in corpus"
+# About what the written text holds. A larger request would be mostly Python's library and generated text.
+WRITTEN_TOKENS = 16_384
 _TURN = re.compile(r"^@(system|tools|user|think|call|tool|assistant)\n", re.MULTILINE)
 
 
-def corpus_samples(request: Request, counts: Counter[str]) -> list[Sample]:
+def samples(request: Request, counts: Counter[str]) -> list[Sample]:
     seed, excerpt_chars = request.seed, 2 * request.length
     # A weight is the windows among the first sixteen. Below a half there are none: generated text
     # comes in only for large requests, once the written text has had its turn.
@@ -40,7 +43,7 @@ def corpus_samples(request: Request, counts: Counter[str]) -> list[Sample]:
 
 
 def written(kind: str) -> Iterator[Any]:
-    text = (files(__package__) / "data" / f"{kind}.txt").read_text(encoding="utf-8")
+    text = (files(__package__) / f"{kind}.txt").read_text(encoding="utf-8")
     for document in text.rstrip("\n").split("\n%%\n"):
         yield _chat(document) if _TURN.match(document) else document
 
