@@ -47,9 +47,9 @@ def row_symbols(row: Row) -> np.ndarray:
 
 
 def row_hashes(rows: Iterable[Row]) -> Iterator[np.ndarray]:
-    """Those of each row's spans. A row of half a span or more is padded to one."""
+    """Those of each row's spans. A row of a quarter of a span or more is padded to one."""
     for symbols in map(row_symbols, rows):
-        if len(symbols) >= SPAN // 2:
+        if len(symbols) >= SPAN // 4:
             yield span_hashes(symbols if len(symbols) >= SPAN else np.pad(symbols, (0, SPAN - len(symbols))))
 
 
