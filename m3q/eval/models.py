@@ -1,5 +1,6 @@
 """The checkpoints of an evaluation, and how each candidate's original is found."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from m3q.configs.scheme import Number
 from m3q.configs.serve import Cache
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
+from m3q.models.inventory import quantization_section
 from m3q.models.model import Model
 from m3q.models.survey import Survey
 from m3q.models.tokenizer import load_tokenizer
@@ -66,7 +68,9 @@ class EvalModel:
 
     @property
     def may_round_activations(self) -> bool:
-        return not self.numbers.issubset((Number.FLOAT, Number.INTEGER))
+        """True for FP4 and FP8 weights, and for any config that declares a scheme for activations."""
+        declares_one = '"input_activations": {' in json.dumps(quantization_section(self.survey.config))
+        return declares_one or not self.numbers.issubset((Number.FLOAT, Number.INTEGER))
 
     @property
     def served_caches(self) -> dict[str, Cache]:
