@@ -11,6 +11,7 @@ from m3q.configs.scheme import Scheme
 from m3q.errors import InputError
 from m3q.formats import bitstream, gptq, pack_quantized
 from m3q.formats.spec import Shape, TensorSpec
+from m3q.formats.table import CACHE_SUFFIXES
 from m3q.models.inventory import StoredWeight, members_of
 from m3q.models.model import Model
 from m3q.models.roles import Role
@@ -55,8 +56,14 @@ def repacked(model: Model, role: Role, scheme: Scheme, *, transposed: bool) -> d
     """
     stored, place, count = _position(model, role)
     shape, tensors = model.shape(role), model.checkpoint.tensors
-    if count == 1 and scheme == stored.scheme and not transposed:
-        return {suffix: Entry.copy_of(tensors[stored.tensors[suffix]]) for suffix in gptq.layout(shape, scheme)}
+    cache_scales = {
+        suffix: Entry.copy_of(tensors[name])
+        for suffix, name in stored.activation_scales.items()
+        if suffix in CACHE_SUFFIXES
+    }
+    if count == 1 and scheme == stored.scheme and not transposed and not _has_unshifted_zeros(model, stored):
+        copies = {suffix: Entry.copy_of(tensors[stored.tensors[suffix]]) for suffix in gptq.layout(shape, scheme)}
+        return copies | cache_scales
 
     def columns(suffix: str) -> torch.Tensor:
         return model.checkpoint.read(stored.tensors[suffix]).chunk(count, dim=1)[place]
@@ -74,8 +81,15 @@ def repacked(model: Model, role: Role, scheme: Scheme, *, transposed: bool) -> d
     if transposed:
         specs = pack_quantized.layout(shape, scheme)
         contents = {"weight_packed": lambda: words().T, "weight_scale": lambda: scales().T}
-        return {suffix: Entry(specs[suffix], make) for suffix, make in contents.items()} | {
-            "weight_shape": _shape_entry(shape)
-        }
+        entries = {suffix: Entry(specs[suffix], make) for suffix, make in contents.items()}
+        return entries | {"weight_shape": _shape_entry(shape)} | cache_scales
     makers = {"qweight": words, "scales": scales, "qzeros": lambda: gptq.symmetric_zeros(shape, scheme)}
-    return {suffix: Entry(spec, makers[suffix]) for suffix, spec in gptq.layout(shape, scheme).items()}
+    return {suffix: Entry(spec, makers[suffix]) for suffix, spec in gptq.layout(shape, scheme).items()} | cache_scales
+
+
+def _has_unshifted_zeros(model: Model, stored: StoredWeight) -> bool:
+    zeros = model.checkpoint.tensors[stored.tensors["qzeros"]]
+    if not zeros.shard.exists():  # a draft can be made from headers alone
+        return False
+    with zeros.opened() as file:
+        return gptq.starts_unshifted(file.read(1)[0], stored.scheme.bits)

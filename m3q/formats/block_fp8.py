@@ -7,7 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from m3q.configs.scheme import Number, Scheme
-from m3q.formats.spec import Shape, TensorSpec, has_dtype
+from m3q.formats.scales import group_fault
+from m3q.formats.spec import Sampler, Shape, TensorSpec, has_dtype
+
+LARGEST = 448.0
+_SMALLEST_INPUT_SCALE = 1 / (LARGEST * 512)  # vLLM's floor
 
 
 @dataclass(frozen=True)
@@ -33,3 +37,20 @@ class BlockFp8:
         scales = parts["weight_scale_inv"].float().repeat_interleave(self.block_columns, 1)[:, :columns]
         scales = scales.repeat_interleave(self.block_rows, 0)[:rows]
         return (parts["weight"].float() * scales).bfloat16()  # a product, despite the tensor's name
+
+    def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
+        across = math.ceil(sampler.shape[1] / self.block_columns)
+        blocks = [row // self.block_rows * across + column // self.block_columns for row, column in sampler.spots]
+        return sampler.runs("weight")[:, : self.block_columns].float() * sampler.read("weight_scale_inv", blocks, 1)
+
+    def faults(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> dict[str, str | None]:
+        return {"weight_scale_inv": group_fault(parts, "weight_scale_inv", self.decode, LARGEST, is_signed=False)}
+
+    def round_inputs(self, inputs: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+        """Each token has a scale for each block's width of columns."""
+        columns = inputs.shape[-1]
+        size = min(self.block_columns, columns)
+        groups = torch.nn.functional.pad(inputs, (0, -columns % size)).unflatten(-1, (-1, size))
+        steps = (groups.abs().amax(-1, keepdim=True) / LARGEST).clamp_(min=_SMALLEST_INPUT_SCALE)
+        codes = (groups / steps).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+        return codes.float().mul_(steps).flatten(-2)[..., :columns]

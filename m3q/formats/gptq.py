@@ -1,13 +1,22 @@
 """GPTQ v1 packing, as auto-round writes it under `auto_round:auto_gptq`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 
 from m3q.configs.scheme import Scheme
+from m3q.errors import InputError
 from m3q.formats import bitstream, integer
 from m3q.formats.integer import QuantizedWeight
-from m3q.formats.spec import Shape, TensorSpec
+from m3q.formats.scales import group_fault
+from m3q.formats.spec import Sampler, Shape, TensorSpec
+
+UNSHIFTED_ZEROS = (
+    "holds the zero point itself, where config.json's GPTQ version 1 holds it less one, so some loaders decode every "
+    "weight one step off. Run `m3q convert --target vllm-native`."
+)
+ASYMMETRIC_ZEROS = "holds zero points that are not the symmetric one. Quantize symmetrically."
 
 
 def layout(shape: Shape, scheme: Scheme) -> dict[str, TensorSpec]:
@@ -20,20 +29,19 @@ def layout(shape: Shape, scheme: Scheme) -> dict[str, TensorSpec]:
     }
 
 
-def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = None) -> torch.Tensor:
+def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = None, *, less: int = 1) -> torch.Tensor:
     """`qzeros` for the zero point 2^(bits - 1). Version 1 of the format stores each zero point less one."""
-    zeros = torch.full((1, 32), 2 ** (scheme.bits - 1) - 1, dtype=torch.uint8, device=device)
+    zeros = torch.full((1, 32), 2 ** (scheme.bits - 1) - less, dtype=torch.uint8, device=device)
     return bitstream.pack(zeros, scheme.bits).repeat(shape[1] // scheme.group_size, shape[0] // 32)
+
+
+def starts_unshifted(first_byte: int, bits: int) -> bool:
+    """Whether `qzeros` begins with the symmetric zero point itself."""
+    return first_byte % 2**bits == 2 ** (bits - 1)
 
 
 def keeps_input_order(g_idx: torch.Tensor, scheme: Scheme) -> bool:
     return torch.equal(g_idx, torch.arange(len(g_idx), dtype=g_idx.dtype, device=g_idx.device) // scheme.group_size)
-
-
-def is_plain(parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> bool:
-    """Whether the codes and scales say it all: the zero points are symmetric, and the inputs in order."""
-    is_symmetric = torch.equal(parts["qzeros"], symmetric_zeros(shape, scheme, parts["qzeros"].device))
-    return is_symmetric and ("g_idx" not in parts or keeps_input_order(parts["g_idx"], scheme))
 
 
 def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
@@ -46,7 +54,9 @@ def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
     }
 
 
+@dataclass(frozen=True)
 class Gptq:
+    is_symmetric: bool | None = None  # as the config says, if it does
     name = "GPTQ"
 
     def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
@@ -62,10 +72,57 @@ class Gptq:
     def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
         scales = parts["scales"].T
         bits = parts["qzeros"].shape[1] * 32 // len(scales)
-        codes = bitstream.unpack(parts["qweight"].T, bits)
+        codes, middle = bitstream.unpack(parts["qweight"].T, bits), 2 ** (bits - 1)
         zero_points = bitstream.unpack(parts["qzeros"], bits).T.float() + 1
+        if self.is_symmetric is not False and bool((zero_points == middle + 1).all()):
+            zero_points -= 1  # some exporters store version 2's zero points under version 1's name
+        if not (zero_points == middle).all():
+            self._require_version_1(codes, zero_points)
         if "g_idx" in parts:  # each input names its group
             group = parts["g_idx"].clamp(0, scales.shape[1] - 1)
             return (codes - zero_points[:, group]) * scales[:, group]
         centred = codes.unflatten(-1, (scales.shape[1], -1)) - zero_points.unsqueeze(-1)
         return integer.decode(centred.flatten(-2), scales)
+
+    def _require_version_1(self, codes: torch.Tensor, zero_points: torch.Tensor) -> None:
+        if self.is_symmetric:
+            raise InputError(
+                "The zero points are not the symmetric one, though config.json has sym: true, so the weights' values "
+                "cannot be told. Restore the checkpoint's own config.json, or export it again."
+            )
+        # Weights average zero, so codes average their zero point, to within a few standard errors.
+        spread, mean = (value.item() for value in torch.std_mean(codes.float().mean(1) - zero_points.mean(1)))
+        if abs(mean + 1) < 0.25 and spread / len(codes) ** 0.5 < 0.2:
+            raise InputError(
+                "The zero points lie one step above the codes, as when GPTQ version 2 is labelled version 1. "
+                "Export the checkpoint again as version 1, or start from the unquantized model."
+            )
+
+    def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
+        """One word of each of 32 outputs, since those are what lie side by side. Zero points change sizes little."""
+        rows, bits = sampler.shape[0], scheme.bits
+        count = min(rows, 32)
+        spots = [(row // count * count, column) for row, column in sampler.spots]
+        words = sampler.read("qweight", [column * bits // 32 * rows + row for row, column in spots], count)
+        scales = sampler.read("scales", [column // scheme.group_size * rows + row for row, column in spots], count)
+        codes = (words.unsqueeze(-1) >> torch.arange(0, 33 - bits, bits)) & (2**bits - 1)
+        return ((codes - 2 ** (bits - 1)) * scales.float().unsqueeze(-1)).flatten(-2)
+
+    def faults(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> dict[str, str | None]:
+        found = {"qzeros": self._zeros_fault(parts["qzeros"], shape, scheme)}
+        if "g_idx" in parts and not keeps_input_order(parts["g_idx"], scheme):
+            found["g_idx"] = "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
+        if found["qzeros"] == ASYMMETRIC_ZEROS:  # no server takes it, and `decode` may not
+            return found
+        return found | {"scales": group_fault(parts, "scales", self.decode, 2 ** (scheme.bits - 1), is_signed=True)}
+
+    def is_plain(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> bool:
+        """Whether the codes and scales say it all: the zero points are symmetric, and the inputs in order."""
+        is_symmetric = self._zeros_fault(parts["qzeros"], shape, scheme) != ASYMMETRIC_ZEROS
+        return is_symmetric and ("g_idx" not in parts or keeps_input_order(parts["g_idx"], scheme))
+
+    def _zeros_fault(self, zeros: torch.Tensor, shape: Shape, scheme: Scheme) -> str | None:
+        if torch.equal(zeros, symmetric_zeros(shape, scheme, zeros.device)):
+            return None
+        is_unshifted = torch.equal(zeros, symmetric_zeros(shape, scheme, zeros.device, less=0))
+        return UNSHIFTED_ZEROS if is_unshifted and self.is_symmetric is not False else ASYMMETRIC_ZEROS

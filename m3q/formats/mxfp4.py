@@ -7,7 +7,7 @@ import torch
 from m3q.configs.scheme import MXFP4, Scheme
 from m3q.formats import e8m0, fp4
 from m3q.formats.fp4 import Fp4Weight, Scaling
-from m3q.formats.spec import Shape, TensorSpec, has_dtype
+from m3q.formats.spec import Sampler, Shape, TensorSpec, has_dtype
 
 SCALING = Scaling(
     MXFP4,
@@ -41,3 +41,15 @@ class Mxfp4:
 
     def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return fp4.decode(parts["weight_packed"], e8m0.values(parts["weight_scale"])).bfloat16()
+
+    def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
+        scales = e8m0.values(sampler.runs("weight_scale", MXFP4.group_size))
+        return fp4.decode(sampler.runs("weight_packed", 2), scales)
+
+    def faults(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> dict[str, str | None]:
+        return {"weight_scale": e8m0.fault(parts["weight_scale"], fp4.LARGEST)}
+
+    def round_inputs(self, inputs: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+        groups = inputs.unflatten(-1, (-1, MXFP4.group_size))
+        steps = e8m0.values(SCALING.plain_bytes(groups.abs().amax(-1, keepdim=True)))
+        return fp4.nearest(groups / steps).mul_(steps).flatten(-2)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from m3q.configs.scheme import PLAIN, Scheme
-from m3q.formats.spec import Shape, TensorSpec, has_dtype
+from m3q.formats.spec import Sampler, Shape, TensorSpec, has_dtype
 
 
 class Plain:
@@ -22,3 +22,9 @@ class Plain:
 
     def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return parts["weight"]
+
+    def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
+        return sampler.runs("weight")
+
+    def faults(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> dict[str, str | None]:
+        return {}

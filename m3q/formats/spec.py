@@ -1,9 +1,9 @@
 """A tensor as a safetensors header describes it, and what every storage format provides."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -50,6 +50,21 @@ class TensorSpec:
         return f"{self.dtype} {list(self.shape)}"
 
 
+@dataclass(frozen=True)
+class Sampler:
+    """Reads a short run of weights at each of some spots, in many matrices of one shape and format at once."""
+
+    shape: Shape
+    spots: Sequence[tuple[int, int]]  # the row and column where a run starts; the column is a multiple of the width
+    width: int  # a multiple of 32
+    read: Callable[[str, Sequence[int], int], torch.Tensor]  # suffix, first elements, count: [matrices * spots, count]
+
+    def runs(self, suffix: str, weights_per_element: int = 1) -> torch.Tensor:
+        """Of a tensor whose rows are the matrix's."""
+        starts = [(row * self.shape[1] + column) // weights_per_element for row, column in self.spots]
+        return self.read(suffix, starts, max(self.width // weights_per_element, 1))
+
+
 class Storage(Protocol):
     """One way to store a weight as tensors. `parts` are keyed by suffix: `weight`, `scales` and so on."""
 
@@ -66,6 +81,29 @@ class Storage(Protocol):
         """What a weight of this shape must consist of. `parts` settle the format's free choices."""
 
     def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor: ...
+
+    def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
+        """Weights from around each spot, one row each, decoded closely enough to tell their size."""
+
+    def faults(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> dict[str, str | None]:
+        """By suffix, why a kernel could not use that tensor's values. `parts` has any input scale too.
+
+        It takes the codes from `parts` only if it must: reading them costs as much as reading the model.
+        """
+
+
+class InputFormat(Protocol):
+    """A format whose kernels round the activations as well as the weights."""
+
+    def round_inputs(self, inputs: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+        """F32 `[..., columns]` as the kernel sees it. `scales` are those stored for the matrices that it runs."""
+
+
+class Activations(NamedTuple):
+    """How a server rounds the inputs of a matrix."""
+
+    format: InputFormat
+    scale_suffix: str | None = None  # of the calibrated scale; None if every scale is found from the inputs
 
 
 def has_dtype(parts: Mapping[str, TensorSpec], suffix: str, *dtypes: str) -> bool:

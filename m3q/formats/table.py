@@ -5,11 +5,10 @@ from typing import Any
 
 from m3q.configs.scheme import Number, Scheme
 from m3q.errors import InputError
-from m3q.formats import mxfp4, nvfp4
+from m3q.formats import mxfp4, mxfp8, nvfp4
 from m3q.formats.block_fp8 import BlockFp8
 from m3q.formats.fp4 import Scaling
 from m3q.formats.gptq import Gptq
-from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
 from m3q.formats.plain import Plain
 from m3q.formats.spec import Storage
@@ -19,7 +18,16 @@ SCALE_SUFFIXES = frozenset({"weight_scale_inv", "weight_scale", "weight_scale_2"
 WEIGHT_SUFFIXES = CODE_SUFFIXES | SCALE_SUFFIXES | {"qzeros", "g_idx", "weight_shape"}
 # These say how a server should round activations and caches. No weight's value depends on them.
 INPUT_SUFFIXES = frozenset({"input_scale", "input_global_scale"})
-CACHE_SUFFIXES = frozenset({"k_scale", "v_scale"})
+# Attention's own scales, each with the projection that the inventory files it under.
+CACHE_PROJECTIONS = {
+    "q_scale": "q_proj",
+    "k_scale": "k_proj",
+    "v_scale": "v_proj",
+    "kv_scale": "k_proj",
+    "prob_scale": "v_proj",
+    "prob_output_scale": "v_proj",
+}
+CACHE_SUFFIXES = frozenset(CACHE_PROJECTIONS)
 ACTIVATION_SUFFIXES = INPUT_SUFFIXES | CACHE_SUFFIXES
 
 _FP4_SCALINGS = {Number.NVFP4: nvfp4.SCALING, Number.MXFP4: mxfp4.SCALING}
@@ -44,4 +52,13 @@ def storages(quantization_config: Mapping[str, Any]) -> tuple[Storage, ...]:
         case _:
             block_fp8 = BlockFp8()
     four_bit = mxfp4.Mxfp4(), nvfp4.COMPRESSED_TENSORS, nvfp4.MODELOPT
-    return (Gptq(), PackQuantized(), *four_bit, Mxfp8(), block_fp8, Plain())
+    eight_bit = *map(mxfp8.Mxfp8, mxfp8.SCALE_SUFFIXES), block_fp8
+    return (Gptq(_declared_symmetry(quantization_config)), PackQuantized(), *four_bit, *eight_bit, Plain())
+
+
+def _declared_symmetry(section: Mapping[str, Any]) -> bool | None:
+    """None if the config does not say, or if its rules for single modules disagree."""
+    tables = (table for key in ("dynamic", "extra_config") if isinstance(table := section.get(key), Mapping))
+    entries = [section, *(entry for table in tables for entry in table.values() if isinstance(entry, Mapping))]
+    said = {bool(entry["sym"]) for entry in entries if "sym" in entry}
+    return said.pop() if len(said) == 1 else None

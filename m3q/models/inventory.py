@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from m3q.checkpoint.side_files import MODELOPT_FILE
 from m3q.configs.scheme import Scheme
+from m3q.configs.stored import read_json
 from m3q.errors import InputError
 from m3q.formats.spec import Shape, Storage, TensorSpec
-from m3q.formats.table import ACTIVATION_SUFFIXES, CACHE_SUFFIXES, WEIGHT_SUFFIXES, storages
+from m3q.formats.table import ACTIVATION_SUFFIXES, CACHE_PROJECTIONS, WEIGHT_SUFFIXES, storages
 from m3q.models.architecture import Architecture
 from m3q.models.family import Family
 from m3q.models.roles import GATE, GATE_UP, UP, Kind, Role
@@ -68,8 +71,21 @@ def split_name(name: str) -> tuple[str, str]:
 
 def quantization_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
     places = (config, config.get("text_config"))
-    found = (place.get("quantization_config") for place in places if isinstance(place, Mapping))
+    keys = ("quantization_config", "compression_config")  # the second is from early compressed-tensors
+    found = (place.get(key) for key in keys for place in places if isinstance(place, Mapping))
     return next((section for section in found if isinstance(section, Mapping)), {})
+
+
+def with_side_file(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
+    """The config as vLLM sees it. ModelOpt's own file stands in for a missing section, or a missing list of layers."""
+    section = quantization_section(config)
+    inner = section.get("quantization", section)
+    is_mixed = isinstance(inner, Mapping) and inner.get("quant_algo") == "MIXED_PRECISION"
+    if (section and not (is_mixed and "quantized_layers" not in inner)) or not (folder / MODELOPT_FILE).is_file():
+        return config
+    described = {"quant_method": "modelopt", **read_json(folder / MODELOPT_FILE)}
+    cache = {key: value for key, value in section.items() if key.startswith("kv_cache") and value}
+    return {**config, "quantization_config": described | cache}
 
 
 def take_inventory(family: Family, config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Inventory:
@@ -141,8 +157,9 @@ def _by_module(names: list[str]) -> dict[str, dict[str, str]]:
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         module, suffix = split_name(name)
-        if suffix in CACHE_SUFFIXES and module.endswith("self_attn"):  # ModelOpt keeps these with the projection
-            module += f".{suffix[0]}_proj"
+        attention = module.removesuffix(".attn")
+        if suffix in CACHE_PROJECTIONS and attention.endswith("self_attn"):  # ModelOpt keeps these with the projection
+            module = f"{attention}.{CACHE_PROJECTIONS[suffix]}"
         modules[module][suffix] = name
     return modules
 

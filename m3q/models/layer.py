@@ -17,8 +17,8 @@ from torch import nn
 
 from m3q.errors import InputError
 from m3q.models.inventory import split_name
-from m3q.models.model import Model, is_finite
-from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, Kind, Role
+from m3q.models.model import Model, Rounding, is_finite
+from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, MXFP8_KINDS, Kind, Role
 from m3q.ranks.team import ALONE, Team
 
 READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
@@ -83,6 +83,14 @@ def require_finite_output(tensor: torch.Tensor, layer: int) -> None:
         )
 
 
+def _unchanged(inputs: torch.Tensor) -> torch.Tensor:
+    return inputs
+
+
+def _round_input(rounding: Rounding, linear: nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+    return rounding(given[0])
+
+
 class _Recorder(nn.Module):
     """Stands where the experts were: it keeps their arguments and adds nothing to the layer's output."""
 
@@ -130,8 +138,13 @@ class Layer:
             state[name] = model.weight(role, device).to(torch.float32 if role.kind is Kind.ROUTER else dtype)
             if role.kind in DENSE_KINDS:
                 self.dense_linears[role] = module.get_submodule(path)
+            if role.kind in MXFP8_KINDS and (rounding := model.input_rounding(role, device)):
+                module.get_submodule(path).register_forward_pre_hook(partial(_round_input, rounding))
         module.load_state_dict(state, assign=True)
         module.requires_grad_(False)
+        # How a server rounds the inputs of the experts' gate+up and of their down, if it does.
+        stacks = (Role(Kind.EXPERT, part, index) for part in (GATE_UP, DOWN))
+        self.expert_roundings = [model.input_rounding(role, device) if self.has_experts else None for role in stacks]
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         """Advance `[windows, length, hidden]` through the layer, in place."""
@@ -190,9 +203,11 @@ class Layer:
     def add_products(
         self, hidden: torch.Tensor, dispatch: Dispatch, number: int, gate_up: Product, down: Product
     ) -> None:
+        round_inputs, round_middle = (rounding or _unchanged for rounding in self.expert_roundings)
         for tokens, _, weights in dispatch.assignments[number].pieces():
-            middle = self.architecture.activation(gate_up(dispatch.inputs.index_select(0, tokens)))
-            hidden.flatten(0, 1).index_add_(0, tokens, down(middle.mul_(weights)))
+            middle = self.architecture.activation(gate_up(round_inputs(dispatch.inputs.index_select(0, tokens))))
+            # A server rounds before it weighs, so the weight must not reach the rounding.
+            hidden.flatten(0, 1).index_add_(0, tokens, down(round_middle(middle).mul_(weights)))
 
     def expert(self, number: int) -> Expert:
         roles = (Role(Kind.EXPERT, part, self.index, number) for part in (GATE_UP, DOWN))

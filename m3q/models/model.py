@@ -1,9 +1,10 @@
 """A checkpoint seen as a model: decoded weights by role, in any layout and storage format."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from m3q.checkpoint.shards import Entry
 from m3q.checkpoint.source import Source
 from m3q.configs.scheme import PLAIN
 from m3q.errors import InputError
-from m3q.formats.spec import DTYPES, Shape, TensorSpec
+from m3q.formats.scales import DAMAGED, F32_RANGE, range_fault
+from m3q.formats.spec import DTYPES, Activations, Shape, TensorSpec
 from m3q.models.adapter import Adapter
 from m3q.models.architecture import Architecture
+from m3q.models.dialects.table import declared_activations
 from m3q.models.family import Family
 from m3q.models.inventory import (
     Inventory,
@@ -24,11 +27,16 @@ from m3q.models.inventory import (
     allowed_shapes,
     is_stack,
     members_of,
+    quantization_section,
     stored_shape,
     take_inventory,
+    with_side_file,
 )
+from m3q.models.magnitudes import require_plausible, sampled_faults
 from m3q.models.roles import GATE, GATE_UP, UP, Kind, Role
-from m3q.models.table import family_of
+from m3q.models.table import family_of, served_family
+
+Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,17 +66,55 @@ class Model:
             if not are_equal(checkpoint.tensors[spare], checkpoint.tensors[kept]):
                 raise InputError(f"{kept} and {spare} are the same weight, but differ. Remove the wrong one.")
         architecture = family.architecture(checkpoint.config)
+        if faults := sampled_faults(checkpoint, inventory, architecture.experts):
+            raise InputError(faults[0])
         adapter = Adapter.open(lora, family, architecture, inventory, checkpoint.specs) if lora else None
         return cls(checkpoint, family, architecture, inventory, adapter)
 
     def as_served(self) -> "Model":
         return replace(self, is_served=True)
 
+    @cached_property
+    def quantization(self) -> Mapping[str, Any]:
+        """The `quantization_config` that a server would read."""
+        return quantization_section(with_side_file(self.checkpoint.config, self.checkpoint.folder))
+
+    def names(self, role: Role) -> tuple[str, str]:
+        """By which a config may list a matrix: the official name, and the checkpoint's own."""
+        return self._served_family.name_of(role), self.stored(role).module
+
+    @cached_property
+    def _served_family(self) -> Family:
+        return served_family(self.checkpoint.config)
+
+    def input_rounding(self, role: Role, device: torch.device = CPU) -> Rounding | None:
+        """What a server does to the inputs of a matrix, or of a layer's stack of experts. None unless `is_served`."""
+        if not self.is_served:
+            return None
+        members = members_of(role, self.architecture.experts)
+        declared = declared_activations(self.quantization, self.stored(members[0]), self.names(members[0]))
+        if not declared:
+            return None
+        scales = None
+        if suffix := declared.scale_suffix:
+            scales = torch.cat([self._input_scale(self.stored(member), suffix) for member in members]).to(device)
+        return partial(_rounded, declared, scales)
+
+    def _input_scale(self, stored: StoredWeight, suffix: str) -> torch.Tensor:
+        if not (name := stored.activation_scales.get(suffix)):
+            raise InputError(
+                f"{stored.module}.{suffix} is missing, and config.json rounds activations by it. {DAMAGED}"
+            )
+        scale = self.checkpoint.read(name)
+        if fault := range_fault(scale, F32_RANGE):
+            raise InputError(f"{name} {fault}")
+        return scale.float().flatten()
+
     def weight(self, role: Role, device: torch.device = CPU) -> torch.Tensor:
-        """Decoded, and refused unless finite. Gate and up are joined or parted on request; stacks are read in part."""
+        """Decoded, and refused if damaged. Gate and up are joined or parted on request; stacks are read in part."""
         if holder := self.inventory.holder(role):
             index = role.expert if holder.expert is None else None
-            matrix = self._decode(self.inventory.weights[holder], device, index)
+            matrix = self._decode(holder, device, index)
             return self._adapted(
                 role, matrix if holder.part == role.part else matrix.chunk(2)[(GATE, UP).index(role.part)]
             )
@@ -154,9 +200,22 @@ class Model:
             raise InputError(f"The adapter gives NaN or infinite values in {role.kind} {role.part}. Save it again.")
         return merged
 
-    def _decode(self, stored: StoredWeight, device: torch.device, index: int | None = None) -> torch.Tensor:
-        decoded = stored.storage.decode(self.parts(stored, device, index))
-        return require_finite(decoded, " or ".join(stored.tensors.values()))
+    def _decode(self, role: Role, device: torch.device, index: int | None) -> torch.Tensor:
+        stored = self.inventory.weights[role]
+        parts = self.parts(stored, device, index)
+        try:
+            decoded = stored.storage.decode(parts)
+        except InputError as error:
+            raise InputError(f"{stored.module} cannot be decoded. {error}") from error
+        peak = torch.stack(decoded.aminmax()).abs().max().item()
+        if not math.isfinite(peak):
+            require_finite(decoded, " or ".join(stored.tensors.values()))
+        require_plausible(decoded, peak, role, stored.module)
+        return decoded
+
+
+def _rounded(declared: Activations, scales: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    return declared.format.round_inputs(inputs.float(), scales).to(inputs.dtype)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

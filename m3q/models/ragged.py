@@ -11,7 +11,7 @@ import torch
 from m3q.models.attention import History, Span, attend
 from m3q.models.indexer import Indexer
 from m3q.models.layer import Layer
-from m3q.models.model import Model
+from m3q.models.model import Model, Rounding
 from m3q.models.roles import Kind, Role
 from m3q.models.skeleton import Head, Skeleton
 
@@ -57,7 +57,8 @@ class RaggedModel:
         roles = [role for role in architecture.layer_shapes if role.kind is Kind.INDEXER and role.layer == index]
         if roles and architecture.indexer:
             weights = {role.part: self.model.weight(role, device).to(self.dtype) for role in roles}
-            hook = partial(_add_selection, architecture.indexer, weights)
+            rounding = self.model.input_rounding(Role(Kind.INDEXER, "q", index), device)
+            hook = partial(_add_selection, architecture.indexer, weights, rounding)
             module.get_submodule("self_attn").register_forward_pre_hook(hook, with_kwargs=True)
         return Layer(self.model, index, module, partial(self._arguments, device), device, self.dtype)
 
@@ -75,7 +76,13 @@ class RaggedModel:
 
 
 def _add_selection(
-    indexer: Indexer, weights: dict[str, torch.Tensor], module: Any, given: tuple[Any, ...], named: dict[str, Any]
+    indexer: Indexer,
+    weights: dict[str, torch.Tensor],
+    rounding: Rounding | None,
+    module: Any,
+    given: tuple[Any, ...],
+    named: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    operands = (part[:, 0] for part in (named["hidden_states"], *named["position_embeddings"]))
+    inputs = rounding(named["hidden_states"]) if rounding else named["hidden_states"]
+    operands = (part[:, 0] for part in (inputs, *named["position_embeddings"]))
     return given, named | {"selection": indexer.select(weights, *operands)}

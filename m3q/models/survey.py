@@ -7,16 +7,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from m3q.checkpoint.reader import read_config
-from m3q.checkpoint.side_files import MODELOPT_FILE
 from m3q.checkpoint.source import Source
 from m3q.configs.scheme import PLAIN, Number, Scheme
-from m3q.configs.stored import read_json
 from m3q.formats.plain import Plain
 from m3q.formats.spec import DTYPES, TensorSpec
 from m3q.formats.table import INPUT_SUFFIXES
 from m3q.models.architecture import Architecture
 from m3q.models.family import Family
-from m3q.models.inventory import Inventory, StoredWeight, quantization_section, take_inventory
+from m3q.models.inventory import Inventory, StoredWeight, take_inventory, with_side_file
 from m3q.models.roles import DOWN, GATE, Kind, Role
 from m3q.models.table import family_of, served_family
 
@@ -53,9 +51,7 @@ class Survey:
     def open(cls, source: Source) -> "Survey":
         config = read_config(source.folder)
         family_of(config)  # before the headers, which may be many and far away
-        if not quantization_section(config) and (side_file := source.folder / MODELOPT_FILE).is_file():  # as vLLM does
-            config["quantization_config"] = {"quant_method": "modelopt", **read_json(side_file)}
-        return cls.of(config, source.specs())
+        return cls.of(with_side_file(config, source.folder), source.specs())
 
     @property
     def total_bytes(self) -> int:

@@ -1,13 +1,15 @@
 """Hold `quantization_config` against the tensors: each module must get the method that its tensors need."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from m3q.configs.auto_round import AUTO_ROUND, MIXED
+from m3q.configs.scheme import PLAIN
 from m3q.convert.checks.findings import CONVERT, Findings
-from m3q.errors import InputError, with_count
-from m3q.models.dialects.auto_round import AutoRoundReading
+from m3q.errors import with_count
+from m3q.models.dialects.auto_round import AutoRoundReading, GptqReading
 from m3q.models.dialects.reading import Reading
-from m3q.models.dialects.table import reading_of
+from m3q.models.dialects.table import reading_of, refusing_malformed
 from m3q.models.inventory import quantization_section, split_name
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
@@ -19,16 +21,16 @@ def check_declaration(survey: Survey, findings: Findings) -> None:
     method = section.get("quant_method")
     with_plugin = method in (AUTO_ROUND, MIXED)
     _check_fused_groups(survey, modules, with_plugin, findings)
-    try:
+    with refusing_malformed(CONVERT):
         reading = reading_of(section)
         # With no list, vLLM tells from the headers which GPTQ linears are packed.
-        finds_plain = method == "gptq" and not section.get("modules_in_block_to_quantize")
+        finds_plain = isinstance(reading, GptqReading) and not reading.listed
         _check_methods(survey, modules, reading, finds_plain, findings)
         if not finds_plain:
             _check_tower(survey, reading, findings)
         _check_rules(survey, modules, reading, findings)
-    except (AttributeError, IndexError, KeyError, TypeError) as error:  # any part of it may be of any JSON type
-        raise InputError(f"config.json has a malformed quantization_config ({error!r}). {CONVERT}") from error
+        if isinstance(reading, GptqReading):
+            _check_listed_experts(survey, modules, reading, findings)
 
     if with_plugin and isinstance(reading, AutoRoundReading):
         findings.plugin_reason = why_mixed(survey, modules)
@@ -83,11 +85,29 @@ def _check_methods(
                 stored = survey.method(role) or built  # a missing one has been reported
                 if finds_plain and stored == PLAIN_METHOD and not module.is_routed:
                     continue
+                if built.scheme.group_size in (-1, None) and (weight := survey.stored(role)):  # one group a row
+                    built = built._replace(scheme=replace(built.scheme, group_size=weight.shape[-1]))
                 if built not in (stored, stored._replace(has_input_scale=False)):  # a spare input scale does no harm
                     wrong[stored, built].append(name)
     for (stored, built), names in wrong.items():
-        effect = "no entry of config.json reaches it" if built == PLAIN_METHOD else f"config.json makes it {built}"
+        unreached = "no entry of config.json reaches it, or one leaves it out"
+        effect = unreached if built == PLAIN_METHOD else f"config.json makes it {built}"
         findings.problems.append(f"{with_count(names)} is stored as {stored}, but {effect}. {CONVERT}")
+
+
+def _check_listed_experts(
+    survey: Survey, modules: list[ServedModule], reading: GptqReading, findings: Findings
+) -> None:
+    """From 0.35, vLLM builds GPTQ experts unquantized if its list of packed modules has experts, but not these."""
+    listed = reading.listed or [stored.module for stored in survey.experts if stored.scheme != PLAIN]
+    blocks = {name.partition(".experts.")[0] + ".experts" if ".experts." in name else name for name in listed}
+    blocks = {name for name in blocks if name.rpartition(".")[2] == "experts"}
+    packed = (m.prefix for m in modules if m.is_routed and survey.method(m.members[0]) != PLAIN_METHOD)
+    missed = [prefix for prefix in packed if not any(f".{prefix}".endswith(f".{block}") for block in blocks)]
+    if blocks and missed:
+        findings.warnings.append(
+            f"This needs vLLM 0.33, as later ones miss {with_count(missed)} among the packed modules. {CONVERT}"
+        )
 
 
 def _check_tower(survey: Survey, reading: Reading, findings: Findings) -> None:

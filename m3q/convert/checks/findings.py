@@ -21,4 +21,5 @@ class Findings:
         try:
             yield
         except InputError as error:
-            self.problems.append(str(error))
+            if str(error) not in self.problems:
+                self.problems.append(str(error))

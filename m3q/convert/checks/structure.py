@@ -1,5 +1,7 @@
 """Hold the headers against what vLLM's model class needs: every tensor, once, under the name that it reads."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +9,9 @@ from m3q.configs.scheme import PLAIN, Number
 from m3q.convert.checks.declaration import check_declaration
 from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.errors import with_count
-from m3q.formats.table import INPUT_SUFFIXES
+from m3q.formats.table import CACHE_SUFFIXES, INPUT_SUFFIXES
+from m3q.models.dialects.reading import cache_scheme
+from m3q.models.inventory import quantization_section
 from m3q.models.roles import QUANTIZABLE_KINDS, Kind, Role
 from m3q.models.served import naming_faults
 from m3q.models.survey import Survey
@@ -17,7 +21,7 @@ _ABSENT = object()
 
 def check_structure(survey: Survey, findings: Findings) -> None:
     findings.problems += survey.inventory.problems
-    for check in (_check_names, _check_types, _check_vision, _check_config, check_declaration):
+    for check in (_check_names, _check_types, _check_cache_scales, _check_vision, _check_config, check_declaration):
         with findings.catching():
             check(survey, findings)
 
@@ -52,6 +56,24 @@ def _check_types(survey: Survey, findings: Findings) -> None:
         findings.warnings.append(
             f"{with_count(coarse)} is not F32, as MiniMax stores it. That rounding changes which experts are chosen."
         )
+
+
+def _check_cache_scales(survey: Survey, findings: Findings) -> None:
+    architecture, by_layer = survey.architecture, defaultdict[int | None, dict[str, str]](dict)
+    for role, stored in survey.inventory.weights.items():
+        by_layer[role.layer] |= {key: name for key, name in stored.activation_scales.items() if key in CACHE_SUFFIXES}
+    is_by_head = (cache_scheme(quantization_section(survey.config)) or {}).get("strategy") == "attn_head"
+    for scales in by_layer.values():
+        for suffix, name in scales.items():
+            heads = architecture.heads if suffix == "q_scale" else architecture.kv_heads
+            count, spec = heads if is_by_head else 1, survey.specs[name]
+            if math.prod(spec.shape) != count or spec.dtype not in ("F32", "BF16", "F16"):
+                wanted = "one float for each head" if is_by_head else "one float"
+                findings.problems.append(f"{name} is {spec}, and config.json calls for {wanted}. Export it again.")
+        if "v_scale" in scales and "k_scale" not in scales:
+            findings.problems.append(
+                f"{scales['v_scale']} has no k_scale beside it, and vLLM's FP8 cache needs one. Export it again."
+            )
 
 
 def _check_vision(survey: Survey, findings: Findings) -> None:

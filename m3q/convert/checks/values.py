@@ -1,70 +1,71 @@
-"""Read the small tensors on which everything else depends: scales, zero points, norms and routers."""
+"""Read the scales, zero points, norms and routers, on which everything else depends, and sample the weights."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from m3q.checkpoint.reader import Checkpoint
-from m3q.configs.scheme import PLAIN, Number
+from m3q.configs.scheme import PLAIN
 from m3q.convert.checks.findings import Findings
 from m3q.errors import with_count
-from m3q.formats import e8m0, gptq
+from m3q.formats import gptq
 from m3q.formats.nvfp4 import Nvfp4
-from m3q.formats.table import CODE_SUFFIXES, INPUT_SUFFIXES, SCALE_SUFFIXES
-from m3q.models.inventory import StoredWeight, quantization_section
+from m3q.formats.scales import CACHE_RANGE, F32_RANGE, NOT_FINITE, range_fault
+from m3q.formats.table import CACHE_SUFFIXES, INPUT_SUFFIXES
+from m3q.models.inventory import quantization_section
+from m3q.models.magnitudes import require_plausible, sampled_faults
 from m3q.models.model import is_finite
 from m3q.models.roles import Kind
 from m3q.models.served import served_modules
 from m3q.models.survey import Survey
 
 
+class _LazyParts(Mapping[str, torch.Tensor]):
+    """A weight's tensors by suffix, each read when it is first used."""
+
+    def __init__(self, checkpoint: Checkpoint, names: Mapping[str, str]) -> None:
+        self._checkpoint, self._names, self._read = checkpoint, names, dict[str, torch.Tensor]()
+
+    def __getitem__(self, suffix: str) -> torch.Tensor:
+        if suffix not in self._read:
+            self._read[suffix] = self._checkpoint.read(self._names[suffix])
+        return self._read[suffix]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def check_values(
     survey: Survey, checkpoint: Checkpoint, findings: Findings, *, must_be_symmetric: bool = False
 ) -> None:
-    is_symmetric = must_be_symmetric or quantization_section(survey.config).get("sym", True)
+    """`must_be_symmetric` marks a lossless conversion's input: `Model` has sampled it, and zero points get mended."""
     faults, placeholders = defaultdict(list), []
     for role, stored in survey.inventory.weights.items():
-        is_small = role.kind in (Kind.NORM, Kind.ROUTER) and stored.scheme == PLAIN
-        for suffix, name in {**stored.tensors, **stored.activation_scales}.items():
-            if suffix in CODE_SUFFIXES and not is_small:
-                continue
-            if suffix == "qzeros" and not is_symmetric:
-                continue
-            tensor = checkpoint.read(name)
-            if fault := _fault(stored, suffix, tensor):
-                faults[fault].append(name)
-            elif suffix in INPUT_SUFFIXES and bool((tensor == 1).all()):
-                placeholders.append(name)
+        names = {**stored.tensors, **stored.activation_scales}
+        parts = _LazyParts(checkpoint, names)
+        found = stored.storage.faults(parts, stored.shape, stored.scheme)
+        for suffix in sorted(stored.activation_scales.keys() - found.keys()):
+            found[suffix] = range_fault(parts[suffix], CACHE_RANGE if suffix in CACHE_SUFFIXES else F32_RANGE)
+        if role.kind in (Kind.NORM, Kind.ROUTER) and stored.scheme == PLAIN:
+            if not is_finite(weight := parts["weight"]):
+                found["weight"] = NOT_FINITE
+            else:
+                with findings.catching():
+                    require_plausible(weight, weight.abs().max().item(), role, stored.module)
+        for suffix, fault in found.items():
+            if fault and not (must_be_symmetric and fault == gptq.UNSHIFTED_ZEROS):
+                faults[fault].append(names[suffix])
+        placeholders += [names[suffix] for suffix in INPUT_SUFFIXES & names.keys() if (parts[suffix] == 1).all()]
     findings.problems += [f"{with_count(names)} {fault}" for fault, names in faults.items()]
+    if not must_be_symmetric:
+        findings.problems += sampled_faults(checkpoint, survey.inventory, survey.architecture.experts)
     if placeholders and "moe_quant_algo" not in quantization_section(survey.config):  # that scales each token itself
         findings.warnings.append(f"{with_count(placeholders)} is exactly 1, so it was probably never measured.")
     _check_shared_scales(survey, checkpoint, findings)
-
-
-def _fault(stored: StoredWeight, suffix: str, tensor: torch.Tensor) -> str | None:
-    damaged = "The checkpoint is damaged: download or make it again."
-    if suffix == "qzeros":
-        is_right = torch.equal(tensor, gptq.symmetric_zeros(stored.shape, stored.scheme))
-        return None if is_right else "holds zero points that are not the symmetric one. Quantize symmetrically."
-    if suffix == "g_idx":
-        is_right = gptq.keeps_input_order(tensor, stored.scheme)
-        return None if is_right else "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
-    if suffix == "weight_shape":
-        return None if tuple(tensor.tolist()) == stored.shape else f"disagrees with config.json. {damaged}"
-    is_exponent = tensor.dtype in (torch.uint8, torch.float8_e8m0fnu)
-    values = e8m0.values(tensor) if is_exponent else tensor.float() if tensor.itemsize == 1 else tensor
-    if not is_finite(values):
-        return f"holds NaN or infinite values. {damaged}"
-    if (
-        suffix in SCALE_SUFFIXES
-        and tensor.numel() > 1
-        and not (tensor.view(torch.uint8) if is_exponent else values).any()
-    ):
-        return f"holds only zeros. {damaged}"
-    is_scale = suffix in SCALE_SUFFIXES | INPUT_SUFFIXES and stored.scheme.number is not Number.INTEGER
-    if is_scale and values.numel() and (values.min() < 0 or (values.numel() == 1 and not values.any())):
-        return f"must be positive. {damaged}"
-    return None
 
 
 def _check_shared_scales(survey: Survey, checkpoint: Checkpoint, findings: Findings) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from m3q.configs.scheme import Number
-from m3q.formats import gptq
+from m3q.formats.gptq import Gptq
 from m3q.kernels.layers import PackedExperts, PackedLinear
 from m3q.kernels.packed import PackedMatrices
 from m3q.kernels.plain import PlainLinear
@@ -27,7 +27,9 @@ class HeldLayer:
         self._packed: PackedExperts | None = None
         numbers = list(range(architecture.experts))
         stacks = ([Role(Kind.EXPERT, part, layer.index, n) for n in numbers] for part in (GATE_UP, DOWN))
-        gate_up, down = (_packed(layer, roles) if is_packed and layer.has_experts else None for roles in stacks)
+        # The fused kernels leave no place to round the activations between gate+up and down.
+        packs_experts = is_packed and layer.has_experts and not any(layer.expert_roundings)
+        gate_up, down = (_packed(layer, roles) if packs_experts else None for roles in stacks)
         if gate_up and down:
             name = f"experts {layer.index}"
             self._packed = PackedExperts(name, gate_up, down, numbers, architecture.activation, layer.dtype)
@@ -57,7 +59,7 @@ def _packed(layer: Layer, roles: Sequence[Role]) -> PackedMatrices | None:
         words, scales = [], []
         for weight in stacked:
             parts = model.parts(weight, layer.device)
-            if "qweight" in parts and not gptq.is_plain(parts, weight.shape, weight.scheme):
+            if isinstance(weight.storage, Gptq) and not weight.storage.is_plain(parts, weight.shape, weight.scheme):
                 return None
             words.append(parts["qweight"].T if "qweight" in parts else parts["weight_packed"])
             scales.append(parts["scales"].T if "qweight" in parts else parts["weight_scale"])

@@ -1,20 +1,25 @@
 """`compressed-tensors`: groups of targets, each with a scheme."""
 
+import json
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from m3q.configs.patterns import pattern_finds
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, Number, Scheme
+from m3q.errors import InputError
 from m3q.formats import nvfp4
 from m3q.formats.block_fp8 import BlockFp8
 from m3q.formats.mxfp4 import Mxfp4
 from m3q.formats.mxfp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
+from m3q.formats.spec import Activations
 from m3q.models.dialects.reading import Rule, agreed
-from m3q.models.roles import Kind
+from m3q.models.inventory import StoredWeight
+from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
 from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
@@ -32,11 +37,18 @@ STORAGES = {
     Number.MXFP8: Mxfp8.name,
 }
 _EVERY_LINEAR = "Linear"
+# What a section says of modules and their formats. All else in it is a setting.
+MODULE_KEYS = frozenset({"format", "config_groups", "ignore", "quantization_status"})
 
 
-def write(survey: Survey, *, mxfp4_activations: bool = False) -> dict[str, Any]:
-    """Targets are patterns, which vLLM's name mappers leave alone. What none of them matches is unquantized."""
-    layers_of: dict[Method, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+def write(
+    survey: Survey, *, mxfp4_activations: bool = False, kept: Mapping[Role, Mapping[str, Any]] | None = None
+) -> dict[str, Any]:
+    """Targets are patterns, which vLLM's name mappers leave alone. What none of them matches is unquantized.
+
+    `kept` has the settings of matrices whose groups were declared before, under other names.
+    """
+    layers_of: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     prefix = survey.family.layers_prefix
     for module in served_modules(survey.family, survey.architecture):
         for role in module.members[:1] if module.is_routed else module.members:
@@ -44,12 +56,13 @@ def write(survey: Survey, *, mxfp4_activations: bool = False) -> dict[str, Any]:
                 relative = survey.family.name_of(role).removeprefix(f"{prefix}.{role.layer}.")
                 # vLLM's name for the block, and for an expert's projections, varies with the family and the release.
                 pattern = r"\w+\.experts\.\d+\.\w+" if module.is_routed else re.escape(relative)
-                layers_of[method][pattern].append(str(role.layer))
+                group = {**_group(method, mxfp4_activations), **(kept or {}).get(role, {})}
+                layers_of[json.dumps(group)][pattern].append(str(role.layer))
 
     groups = {}
-    for number, (method, patterns) in enumerate(layers_of.items()):
+    for number, (settings, patterns) in enumerate(layers_of.items()):
         targets = [rf"re:^{re.escape(prefix)}\.({'|'.join(layers)})\.{rest}$" for rest, layers in patterns.items()]
-        groups[f"group_{number}"] = {"targets": targets, **_group(method, mxfp4_activations)}
+        groups[f"group_{number}"] = {"targets": targets, **json.loads(settings)}
     formats = {group["format"] for group in groups.values()}
     return {
         "quant_method": NAME,
@@ -99,11 +112,9 @@ def _method_of(group: Mapping[str, Any], default_format: str) -> Method:
 class CompressedTensorsReading:
     def __init__(self, section: Mapping[str, Any]) -> None:
         self._ignored: list[str] = section.get("ignore") or []
-        self._targets = {
-            target: _method_of(group, section.get("format", ""))
-            for group in section["config_groups"].values()
-            for target in group["targets"]
-        }
+        groups = (section.get("config_groups") or {}).values()  # there are none if only the cache is quantized
+        self._groups = {target: group for group in groups for target in group["targets"]}
+        self._targets = {target: _method_of(group, section.get("format", "")) for target, group in self._groups.items()}
         self._patterns = [entry for entry in self._targets if entry.startswith("re:")]
         self._ignored_names = set(self._ignored)
         self._ignored_patterns = [entry for entry in self._ignored if entry.startswith("re:")]
@@ -123,6 +134,45 @@ class CompressedTensorsReading:
                     yield Rule(entry, quantizes, partial(_matches, entry))
                 elif "." in entry:  # the others name classes
                     yield Rule(entry, quantizes)
+
+    def settings(self, stored: StoredWeight, names: Sequence[str]) -> dict[str, Any] | None:
+        """Of the group that describes a matrix: one that names it, or else the first in its format."""
+        fitting = [
+            target
+            for target, method in self._targets.items()
+            if (method.storage, method.scheme.bits) == (stored.storage.name, stored.scheme.bits)
+        ]
+        naming = (target for name in names for target in fitting if _matches(target, name))
+        target = next(naming, _EVERY_LINEAR if _EVERY_LINEAR in fitting else next(iter(fitting), None))
+        if target is None:
+            return None
+        group = {"input_activations": None, **self._groups[target]}
+        return {key: value for key, value in group.items() if key not in ("targets", "format", "weights")}
+
+    def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
+        storage = stored.storage
+        if isinstance(storage, Mxfp8):  # vLLM has only W8A8 for it
+            return Activations(storage)
+        inputs = (self.settings(stored, names) or {}).get("input_activations")
+        if not inputs:
+            return None
+        if isinstance(storage, nvfp4.Nvfp4):
+            return Activations(storage, storage.input_scale)
+        is_dynamic = inputs.get("dynamic") and inputs.get("symmetric", True)
+        size = "token" if inputs.get("strategy") == "token" else inputs.get("group_size")
+        match (inputs.get("type"), inputs["num_bits"], size) if is_dynamic else None:
+            case "float", 4, 32:
+                return Activations(Mxfp4())
+            case "float", 8, 32:
+                return Activations(Mxfp8())
+            case "float", 8, "token" | int():
+                return Activations(BlockFp8(1, sys.maxsize if size == "token" else size))
+            case "int", 8, "token":
+                return Activations(PackQuantized())
+        raise InputError(
+            f"config.json rounds the inputs of {stored.module} in a way that m3q does not follow ({inputs!r:.200}). "
+            "Score it with --backend vllm or --url, on tasks other than kl."
+        )
 
     def _is_ignored(self, name: str) -> bool:
         return name in self._ignored_names or any(_matches(entry, name) for entry in self._ignored_patterns)

@@ -1,6 +1,6 @@
 """`modelopt`: one algorithm with exclusions, or an algorithm for each module. MiniMax's `mxfp8` is read alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -9,13 +9,19 @@ from m3q import __version__
 from m3q.configs.scheme import MXFP8, NVFP4, PLAIN
 from m3q.formats import nvfp4
 from m3q.formats.mxfp8 import Mxfp8
-from m3q.models.dialects.reading import Rule, agreed
+from m3q.formats.spec import Activations
+from m3q.models.dialects.reading import Rule, agreed, cache_scheme
+from m3q.models.inventory import StoredWeight
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
 from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 NAME = "modelopt"
 _MIXED = "MIXED_PRECISION"
+# What a section says of modules and their formats. All else in it is a setting.
+MODULE_KEYS = frozenset(
+    {"quant_algo", "group_size", "quantized_layers", "config_groups", "ignore", "exclude_modules", "ignored_layers"}
+)
 _METHODS = {
     "NVFP4": Method(nvfp4.MODELOPT.name, NVFP4, has_input_scale=True),
     "W4A16_NVFP4": Method(nvfp4.MODELOPT.name, NVFP4),
@@ -24,42 +30,61 @@ _METHODS = {
 _ALGORITHMS = {method: algorithm for algorithm, method in _METHODS.items()}
 
 
-def write(survey: Survey) -> dict[str, Any]:
-    family, layers, excluded = survey.family, {}, [survey.family.name_of(Role(Kind.HEAD))]
+def write(survey: Survey, exact_inputs: Collection[Role] = ()) -> dict[str, Any]:
+    """`exact_inputs` are NVFP4 matrices that are to be W4A16 even if they have an input scale."""
+    family, layers = survey.family, {}
     for module in served_modules(family, survey.architecture):
         for role in module.members:
-            if (method := survey.method(role)) in _ALGORITHMS:
-                entry = {"quant_algo": _ALGORITHMS[method], "group_size": method.scheme.group_size}
+            if (method := survey.method(role)) and method in _ALGORITHMS:
+                algorithm = _ALGORITHMS[method._replace(has_input_scale=False) if role in exact_inputs else method]
+                entry = {"quant_algo": algorithm, "group_size": method.scheme.group_size}
                 layers[family.name_of(role)] = entry
                 if module.is_routed and not family.name_of(role).startswith(module.prefix):
                     layers[module.prefix] = entry  # vLLM would otherwise find no entry, and build them unquantized
-            elif role.layer is not None:
-                excluded.append(family.name_of(role))
-    excluded += [stored.module for role, stored in survey.inventory.weights.items() if _is_router(role)]
-    if family.vision and survey.vision_tensors:
-        excluded += sorted({name.partition(".")[0] for name in survey.vision_tensors})
 
-    section = {"quant_method": NAME, "producer": {"name": "m3q", "version": __version__}, "ignore": excluded}
+    producer = {"name": "m3q", "version": __version__}
+    section = {"quant_method": NAME, "producer": producer, "ignore": unquantized_modules(survey)}
     algorithms = {entry["quant_algo"] for entry in layers.values()}
     if len(algorithms) == 1:
         return section | next(iter(layers.values()))
     return section | {"quant_algo": _MIXED, "quantized_layers": layers}
 
 
-def _is_router(role: Role) -> bool:
-    return role.kind is Kind.ROUTER and role.part == "weight"
+def unquantized_modules(survey: Survey) -> list[str]:
+    """Those that vLLM would take for quantized unless the config listed them."""
+    family = survey.family
+    roles = (role for module in served_modules(family, survey.architecture) for role in module.members)
+    names = [family.name_of(Role(Kind.HEAD))]
+    names += [family.name_of(role) for role in roles if role.layer is not None and survey.method(role) == PLAIN_METHOD]
+    routers = (role for role in survey.inventory.weights if role.kind is Kind.ROUTER and role.part == "weight")
+    names += [survey.inventory.weights[role].module for role in routers]
+    return names + sorted({name.partition(".")[0] for name in survey.vision_tensors})
 
 
-def side_file(section: Mapping[str, Any]) -> dict[str, Any]:
-    """The same in ModelOpt's own file, which TensorRT-LLM and SGLang read."""
+def cache_algorithm(section: Mapping[str, Any]) -> str | None:
+    """ModelOpt's name for the cache's format, from a section in any dialect."""
+    if named := section.get("quantization", section).get("kv_cache_quant_algo"):
+        return str(named)
+    if not (scheme := cache_scheme(section)):
+        return None
+    return "NVFP4" if scheme["num_bits"] == 4 else "INT8" if scheme["type"] == "int" else "FP8"
+
+
+def side_file(section: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The same in ModelOpt's own file, which TensorRT-LLM and SGLang read.
+
+    `earlier` is the source's file, whose settings are kept where the section has none.
+    """
     if "quantization" in section:
         return dict(section)
+    before = (earlier or {}).get("quantization")
+    kept = {key: value for key, value in before.items() if key not in MODULE_KEYS} if isinstance(before, dict) else {}
     shared = {key: section[key] for key in ("quant_algo", "group_size", "quantized_layers") if key in section}
-    has_fp8_cache = section.get("kv_cache_scheme")
     quantization = {
         "group_size": NVFP4.group_size,
+        **kept,
         **shared,
-        "kv_cache_quant_algo": "FP8" if has_fp8_cache else section.get("kv_cache_quant_algo"),
+        "kv_cache_quant_algo": cache_algorithm(section) or kept.get("kv_cache_quant_algo"),
         "exclude_modules": section.get("ignore", section.get("exclude_modules", [])),
     }
     return {"producer": section.get("producer"), "quant_method": NAME, "quantization": quantization}
@@ -74,7 +99,7 @@ class ModelOptReading:
         section = section.get("quantization", section)
         keys = ("ignore", "exclude_modules", "ignored_layers")
         self._excluded: list[str] = next((section[key] for key in keys if key in section), [])
-        self._algorithm = section.get("quant_algo", "MXFP8").upper()
+        self._algorithm: str = section.get("quant_algo", "MXFP8").upper()
         groups = section.get("config_groups") or {}
         if self._algorithm == "NVFP4" and groups and not any(g.get("input_activations") for g in groups.values()):
             self._algorithm = "W4A16_NVFP4"
@@ -98,6 +123,21 @@ class ModelOptReading:
     def rules(self) -> Iterable[Rule]:
         yield from (Rule(name, quantizes=True) for name in self._layers)
         yield from (Rule(entry, False, partial(_excludes, entry) if "*" in entry else None) for entry in self._excluded)
+
+    def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
+        storage = stored.storage
+        if isinstance(storage, Mxfp8):
+            return Activations(storage)
+        if not isinstance(storage, nvfp4.Nvfp4):
+            return None
+        if self._has_nvfp4_experts:  # vLLM scales each token itself, and ignores the stored placeholders
+            return Activations(storage)
+        algorithm: str | None = self._algorithm
+        if algorithm == _MIXED:
+            listed = (self._layers.get(name) or self._experts.get(name.partition(".experts")[0]) for name in names)
+            algorithm = next(filter(None, listed), None)
+        is_rounded = algorithm.upper() == "NVFP4" if algorithm else storage.input_scale in stored.activation_scales
+        return Activations(storage, storage.input_scale) if is_rounded else None
 
     def _method(self, name: str, own_algorithm: str | None) -> Method:
         algorithm = own_algorithm if self._algorithm == _MIXED else self._algorithm

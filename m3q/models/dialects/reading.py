@@ -1,11 +1,15 @@
 """What every dialect's reader provides."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from m3q.errors import InputError
+from m3q.formats.spec import Activations
+from m3q.models.inventory import StoredWeight
 from m3q.models.served import ServedModule
 from m3q.models.survey import Method
+
+CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype")
 
 
 class Rule(NamedTuple):
@@ -21,6 +25,22 @@ class Reading(Protocol):
         """What the server would build for each member, given the members' names in the checkpoint."""
 
     def rules(self) -> Iterable[Rule]: ...
+
+    def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
+        """How the server would round the inputs of a quantized matrix, which the config may list by any of `names`."""
+
+
+def cache_scheme(section: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How the key-value cache is to be rounded, from any dialect, in the terms of compressed-tensors."""
+    places = [place for place in (section.get("quantization"), section) if isinstance(place, Mapping)]
+    found = next((place[key] for key in CACHE_KEYS for place in places if place.get(key)), None)
+    if not found:
+        return None
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+    if isinstance(found, Mapping):
+        return scheme | dict(found)
+    name = str(found).upper()
+    return scheme | {"num_bits": 4 if "FP4" in name else 8, "type": "int" if "INT" in name else "float"}
 
 
 def agreed(module: ServedModule, answers: Iterable[Method]) -> list[Method]:
