@@ -18,7 +18,7 @@ def verify(
         str | None, Option(metavar="SRC", help="Also compare decoded weights and side files with this checkpoint's.")
     ] = None,
     headers_only: Annotated[
-        bool, Option("--headers-only", help="Read no tensor, and download no shard. Scales go unchecked.")
+        bool, Option("--headers-only", help="Read no tensor, and download no shard. Values and checksums go unchecked.")
     ] = False,
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,

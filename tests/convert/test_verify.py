@@ -183,8 +183,9 @@ def test_changed_side_file_shows_against_the_source(made, tmp_path):
     assert "chat_template.jinja differs" in verify(folder, "--source", made("m3", None), status=1)["problems"][0]
 
 
-def test_quantize_output_passes_with_a_warning_about_stock_vllm(made):
-    report = verify(made("m3", "mixed"))
+def test_mixed_widths_under_auto_rounds_name_pass_with_a_warning_about_stock_vllm(made, tmp_path):
+    assert not verify(made("m3", "mixed"))["warnings"]
+    report = verify(runs.edited(made("m3", "mixed"), tmp_path / "named", config=section(quant_method="auto-round")))
     assert report["needs_plugin"] and "misreads" in report["warnings"][0]
 
 

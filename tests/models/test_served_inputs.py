@@ -114,7 +114,7 @@ def test_kl_of_w4a4_matches_transformers_and_exceeds_that_of_w4a16(made, w4a4, t
 
     def kl(folder, reference, name):
         report = runs.evaluate(folder, tmp_path / name, "kl", "--reference", reference, "--text", text, "--seq-len", 48)
-        return report["candidates"][0]["results"]["kl"]["mean"]
+        return report["results"]["kl"]["candidate"]
 
     with torch.no_grad():
         models = tiny.load(source), served_by_transformers(source, w4a4, tmp_path / "twin")
