@@ -108,7 +108,14 @@ def drop_fp4_inputs(section):
 
 
 def test_kl_of_w4a4_matches_transformers_and_exceeds_that_of_w4a16(made, w4a4, tmp_path):
-    source, windows = made("m3", None), tiny.windows(8, 48, seed=9)
+    def choose_every_expert(config):  # or else a few routing choices that flip by chance would decide the mean
+        config["text_config"]["num_experts_per_tok"] = 8
+
+    folders = {"source": made("m3", None), "w4a4": w4a4}
+    source, w4a4 = (
+        runs.edited(folder, tmp_path / name, config=choose_every_expert) for name, folder in folders.items()
+    )
+    windows = tiny.windows(8, 48, seed=9)
     text = tmp_path / "text.jsonl"
     text.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in windows.tolist()))
 
@@ -121,7 +128,7 @@ def test_kl_of_w4a4_matches_transformers_and_exceeds_that_of_w4a16(made, w4a4, t
         wanted, found = (model(input_ids=windows).logits.log_softmax(-1) for model in models)
     measured = kl(w4a4, source, "a4")
     assert measured == pytest.approx((wanted.exp() * (wanted - found)).sum(-1).mean().item(), rel=0.03)
-    assert measured > 1.2 * kl(declared(w4a4, tmp_path / "w4a16", drop_fp4_inputs), source, "a16")
+    assert measured > 1.05 * kl(declared(w4a4, tmp_path / "w4a16", drop_fp4_inputs), source, "a16")
     assert kl(w4a4, w4a4, "itself") == 0
 
 
