@@ -52,7 +52,7 @@ def storages(quantization_config: Mapping[str, Any]) -> tuple[Storage, ...]:
         case _:
             block_fp8 = BlockFp8()
     four_bit = mxfp4.Mxfp4(), nvfp4.COMPRESSED_TENSORS, nvfp4.MODELOPT
-    eight_bit = *map(mxfp8.Mxfp8, mxfp8.SCALE_SUFFIXES), block_fp8
+    eight_bit: tuple[Storage, ...] = *map(mxfp8.Mxfp8, mxfp8.SCALE_SUFFIXES), block_fp8
     return (Gptq(_declared_symmetry(quantization_config)), PackQuantized(), *four_bit, *eight_bit, Plain())
 
 

@@ -278,6 +278,16 @@ def test_rewritten_compressed_tensors_section_keeps_its_settings(formats, tmp_pa
     assert section_of(output) == section_of(formats[name]) | {"kv_cache_scheme": FP8_CACHE, "transform_config": {}}
 
 
+def test_flash_keeps_its_scale_for_each_token_when_the_tower_is_dropped(made, tmp_path):
+    flags = *RTN, "--calib", runs.windows_file(tmp_path), "--samples", 4, "--dense-format", "mxfp8"
+    fp4 = convert(made("m3", None), tmp_path / "fp4", "nvfp4", *flags, "--dialect", "compressed-tensors").folder
+    settings = {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized"}
+    ignored = ["lm_head", "language_model.model.layers.1.block_sparse_moe.gate"]
+    flash = runs.edited(fp4, tmp_path / "flash", config=declaring(**settings, ignored_layers=ignored))
+    section = section_of(convert(flash, tmp_path / "out", "vllm-native", "--text-only").folder)
+    assert settings.items() <= section.items() and "model.layers.1.block_sparse_moe.gate" in section["ignored_layers"]
+
+
 @pytest.mark.parametrize("name", ["gptq", "bf16"])
 def test_cache_scheme_and_scales_survive_a_change_of_dialect(formats, tmp_path, name):
     def declare(config):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -165,8 +164,10 @@ class CompressedTensorsReading:
                 return Activations(Mxfp4())
             case "float", 8, 32:
                 return Activations(Mxfp8())
-            case "float", 8, "token" | int():
-                return Activations(BlockFp8(1, sys.maxsize if size == "token" else size))
+            case "float", 8, "token":
+                return Activations(BlockFp8(1, stored.shape[-1]))
+            case "float", 8, int(columns) if columns > 0:
+                return Activations(BlockFp8(1, columns))
             case "int", 8, "token":
                 return Activations(PackQuantized())
         raise InputError(
