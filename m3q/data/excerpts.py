@@ -145,7 +145,10 @@ class TurnSelector:
         replies = sum(len(turn.ids) for turn in turns if turn.role == "assistant")
         if turns[1:] and turns[0].role == "system" and len(turns[0].ids) > min(_SHORT_TOKENS, self._length // 4):
             prompt = xxhash.xxh3_64_intdigest(turns[0].ids.tobytes())
-            turns = turns[prompt in self._prompts :]
+            if prompt in self._prompts:
+                turns = turns[1:]
+            elif len(turns[0].ids) > self._length:  # it would be whole windows with no conversation in them
+                turns = _shared(turns[:1], self._length // 2) + turns[1:]
             self._prompts.add(prompt)
         turns = [turn if turn.role == "assistant" else self._without_old_spans(turn, replies) for turn in turns]
         if _size(turns) <= limit:

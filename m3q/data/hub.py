@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 PROBE_SECONDS = 5.0  # for the hub to say that a dataset exists
 # By itself, `datasets` tries a failed read 20 times, which takes minutes for each dataset.
-_READ_RETRIES = 3
+_TRIES = 3
 
 _ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:/]*))?(?::([\w.-]+))?")
 _SECRET = re.compile(r"\w+://\S+|hf_\w{8,}")
@@ -76,7 +76,7 @@ def records(dataset: Dataset) -> Iterator[Any]:
     import datasets
 
     try:
-        with patch.object(datasets.config, "STREAMING_READ_MAX_RETRIES", _READ_RETRIES):
+        with patch.multiple(datasets.config, STREAMING_READ_MAX_RETRIES=_TRIES, STREAMING_OPEN_MAX_RETRIES=_TRIES):
             rows = _split(dataset.name, dataset.config, dataset.split)
             with closing(iter(rows.select_columns(list(dataset.columns)) if dataset.columns else rows)) as stream:
                 yield from stream

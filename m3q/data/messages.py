@@ -201,7 +201,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise InputError(f'{where}: a tool call has no name. Write {{"name": "...", "arguments": {{...}}}}.')
-    arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     # API logs hold the arguments as a string; templates loop over them as an object.
     parsed = literal(arguments) if isinstance(arguments, str) else arguments
     arguments = parsed if isinstance(parsed, dict) else {"input": arguments}

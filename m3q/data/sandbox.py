@@ -43,7 +43,7 @@ def render(template: str, variables: dict[str, Any]) -> str:
             child.stdin.flush()
             outcome, text = json.loads(child.stdout.readline())
         except BaseException as error:  # after an interrupt too, its next answer would be to this request
-            _stop()
+            stop()
             if not isinstance(error, OSError | ValueError):
                 raise
             if child.returncode == -signal.SIGPROF:
@@ -63,7 +63,8 @@ def _child() -> Any:
 
 
 @atexit.register
-def _stop() -> None:
+def stop() -> None:
+    """End the child, which otherwise waits for more work until this process ends."""
     if _child.cache_info().currsize:
         with suppress(OSError), _child() as child:
             child.kill()

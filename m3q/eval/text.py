@@ -17,8 +17,8 @@ from m3q.data import load_calibration, overlap
 from m3q.data.encoding import CHARS_PER_TOKEN, ROLES, Encoder, Turn, labelled
 from m3q.data.excerpts import ChatTrimmer, TurnSelector, shortened
 from m3q.data.hub import Dataset
+from m3q.data.load import locate, read_source
 from m3q.data.rows import Chat, Row, Text, Tokens, check_ids
-from m3q.data.sources import locate, read_source
 from m3q.data.windows import row_chars
 from m3q.errors import InputError
 

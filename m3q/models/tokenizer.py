@@ -36,8 +36,6 @@ def load_tokenizer(source: Source, advice: str = _ADVICE) -> Any:
 
 def adapter_overrides(source: Source) -> Overrides:
     """The side files that the adapter replaces, by name, with their content. None drops the base model's file."""
-    if not source.adapter:
-        return {}
     base = _read(source.folder)
     return _changes(base, _adapted(base, source))
 
@@ -110,9 +108,11 @@ def _merged(base: Files, adapter: Path | None) -> Files:
 
 def _adapted(base: Files, source: Source) -> Files:
     """The merged files, with the adapter's EOS among those that end generation."""
+    if not source.adapter:
+        return base
     files = _merged(base, source.adapter)
     generation = _json(base, _GENERATION) or {"eos_token_id": _model_setting(source, "eos_token_id")}
-    own = _json(_read(source.adapter), _GENERATION) if source.adapter else {}
+    own = _json(_read(source.adapter), _GENERATION)
     ends = []
     if _without(files, TEMPLATE_FILE, _PROCESSOR_TEMPLATE) != _without(base, TEMPLATE_FILE, _PROCESSOR_TEMPLATE):
         tokenizer = _loaded(files, source, "Save the adapter's tokenizer again.")

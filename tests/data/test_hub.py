@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from m3q.data import sources
 from m3q.data.hub import Dataset, parse_dataset
 from m3q.errors import InputError
 from m3q.eval.text import text_tokens
@@ -121,7 +120,7 @@ def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl
         Dataset("acme/c", split="dev"),
         Dataset("gated/d"),
     )
-    monkeypatch.setattr(sources, "DEFAULT_MIX", mix)
+    monkeypatch.setattr("m3q.data.load.DEFAULT_MIX", mix)
     result = load(samples=8)
 
     assert result.windows[:, 0].tolist() == [7, 7, 8, 7, 7, 7, 8, 7]
@@ -133,7 +132,7 @@ def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl
         "Calibration: going on without gated/d (the hub answered HTTP 403).",
     ]
 
-    monkeypatch.setattr(sources, "DEFAULT_MIX", (mix[1], Dataset("gated/d", weight=2)))
+    monkeypatch.setattr("m3q.data.load.DEFAULT_MIX", (mix[1], Dataset("gated/d", weight=2)))
     assert set(load(samples=32).sources) == {"acme/b:validation", "built-in corpus"}
     with pytest.raises(InputError, match=r"Most of the default calibration datasets are out of reach .*HTTP 403"):
         load(samples=128, seq_len=2048)

@@ -102,6 +102,11 @@ def test_windows_cover_the_conversations_and_do_not_repeat_a_prefix(load, jsonl,
         assert all(text.count(SHARED[at : at + 40]) <= 1 for at in range(0, 2960, 20))
 
 
+def test_system_prompt_fills_no_window_even_where_chats_are_few(jsonl, tokenizer):
+    windows = text_windows(jsonl(chats(range(10))), tokenizer, 8, 512, 258, [])
+    assert len(windows) == 3 and all("[assistant]" in tokenizer.decode(window) for window in windows)
+
+
 def test_long_conversations_give_late_turns_too(load, jsonl, tokenizer):
     rows = ({"messages": [each for m in range(50) for each in exchange(100 * n + m)]} for n in range(20))
     text = tokenizer.decode(load(jsonl(rows), samples=16, seq_len=512).windows.ravel())

@@ -32,7 +32,7 @@ def rows_from(folder: Path | None) -> Iterator[None]:
     """Tasks call `load_dataset` from their own code too, so for the while it is that function that is replaced."""
     if folder and not folder.is_dir():
         raise InputError(f"--data is {folder}, which is not a folder. Give the one that holds gsm8k-test.jsonl, say.")
-    load = partial(_load, datasets.load_dataset, folder and _LocalData(folder), cache(_refusal))
+    load = partial(_load, datasets.load_dataset, _LocalData(folder) if folder else None, cache(_refusal))
     with patch.object(datasets, "load_dataset", load):
         yield
 
