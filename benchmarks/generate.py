@@ -123,7 +123,7 @@ def generate_packed(folder: Path, config: dict[str, Any], bits: Callable[[Role],
 
     @cache
     def random(spec: TensorSpec) -> torch.Tensor:
-        return torch.rand(spec.shape).mul_(2**31 if spec.dtype == "I32" else 1).to(DTYPES[spec.dtype])
+        return torch.rand(spec.shape).mul_(2**31 if spec.dtype == "I32" else 0.001).to(DTYPES[spec.dtype])
 
     folder.mkdir(exist_ok=True)
     specs = {name: spec for layer in layers.values() for name, spec in layer.items()}

@@ -97,7 +97,7 @@ def convert(
     conversion, started = settings_of(Conversion, settings | {"target": target}), time.monotonic()
     if not conversion.scheme and (conversion.calib or conversion.samples or conversion.seq_len or conversion.effort):
         progress.say(f"{target} rounds nothing, so the calibration and effort flags have no effect.")
-    from m3q.convert import card
+    from m3q.checkpoint import card
     from m3q.convert.run import convert as run
 
     folder, manifest = run(str(checkpoint), conversion, _path(output), overwrite=overwrite, progress=progress)

@@ -15,7 +15,7 @@ from m3q.checkpoint.checksums import cached_checksum
 from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.header import StoredTensor, parse_header, read_header
 from m3q.checkpoint.reader import CONFIG_FILE, Checkpoint, shard_names
-from m3q.checkpoint.side_files import FOREIGN_WEIGHTS, settings_in
+from m3q.checkpoint.side_files import FOREIGN_WEIGHTS, MODELOPT_FILE, settings_in
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
 from m3q.configs.paths import user_path
 from m3q.configs.stored import MAX_JSON_BYTES, digest
@@ -47,7 +47,7 @@ class Source:
         hub_id = _HUB_ID.fullmatch(text)
         if not hub_id:
             raise InputError(f"{text}: no such folder, and it is not a hub id such as MiniMaxAI/MiniMax-M3.")
-        wanted = [CONFIG_FILE, MANIFEST_FILE, MEASUREMENT_FILE] if only_descriptions else None
+        wanted = [CONFIG_FILE, MODELOPT_FILE, MANIFEST_FILE, MEASUREMENT_FILE] if only_descriptions else None
         folder = hub.snapshot(
             hub_id["repo"], pinned_revision or hub_id["revision"], [*_FOREIGN, "*.safetensors"], wanted
         )

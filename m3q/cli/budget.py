@@ -2,10 +2,9 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import CallbackParam, Option
-from typer import Context as Invocation
+from typer import Option
 
 from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Mix
 from m3q.configs.gpus import DEFAULT_UTILIZATION
@@ -14,19 +13,13 @@ from m3q.configs.serve import Cache
 _budget, _serving, _widths = (partial(Option, rich_help_panel=name) for name in ("Budget", "With --gpus", "Widths"))
 
 
-def _if_typed(invocation: Invocation, option: CallbackParam, value: Any) -> Any:
-    """None for a flag that was left out, so that its default does not overrule a plan file."""
-    source = invocation.get_parameter_source(option.name or "")
-    return None if source and source.name == "DEFAULT" else value
-
-
 Bits = Annotated[float | None, _budget(help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8.")]
 Size = Annotated[str | None, _budget(help="Ceiling on the checkpoint's size, such as 170GB or 160GiB.")]
 GpusFlag = Annotated[str | None, _budget(help="What is to serve it: 2x96GB, 2xRTX-PRO-6000, 1xH200, or auto.")]
 PlanFlag = Annotated[Path | None, _budget(help="A plan file, with a budget, pinned widths or all of them.")]
 Context = Annotated[str | None, _serving(help="Tokens in a request, such as 40k.", show_default=str(DEFAULT_CONTEXT))]
-Concurrency = Annotated[int, _serving(help="Requests of that length at once.", callback=_if_typed)]
-CacheFlag = Annotated[Cache, _serving(help="The type of the KV cache.", callback=_if_typed)]
+Concurrency = Annotated[int | None, _serving(help="Requests of that length at once.", show_default="1")]
+CacheFlag = Annotated[Cache | None, _serving(help="The type of the KV cache.", show_default="bf16")]
 IndexerCache = Annotated[Cache | None, _serving(help="The type of M3's indexer cache.", show_default="as --cache")]
 Utilization = Annotated[
     float | None,

@@ -13,7 +13,6 @@ from m3q.cli.summary import table_lines
 from m3q.cli.terminal import Terminal
 from m3q.configs.budget import Budget
 from m3q.configs.gpus import GIB
-from m3q.configs.serve import Cache
 from m3q.configs.units import duration_text, size_text
 
 _HEADINGS = "", "Fits", "Expert bits", "As stored", "Size"
@@ -32,8 +31,8 @@ def plan(
     size: flags.Size = None,
     gpus: flags.GpusFlag = None,
     context: flags.Context = None,
-    concurrency: flags.Concurrency = 1,
-    cache: flags.CacheFlag = Cache.BF16,
+    concurrency: flags.Concurrency = None,
+    cache: flags.CacheFlag = None,
     indexer_cache: flags.IndexerCache = None,
     utilization: flags.Utilization = None,
     vision: flags.Vision = False,

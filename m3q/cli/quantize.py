@@ -14,7 +14,6 @@ from m3q.cli.summary import experts_line, note_lines, size_lines
 from m3q.cli.terminal import Terminal
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.recipe import Engine, Recipe
-from m3q.configs.serve import Cache
 from m3q.configs.units import duration_text, size_text
 
 _scale = partial(Option, rich_help_panel="At full size")
@@ -26,8 +25,8 @@ def quantize(
     size: flags.Size = None,
     gpus: flags.GpusFlag = None,
     context: flags.Context = None,
-    concurrency: flags.Concurrency = 1,
-    cache: flags.CacheFlag = Cache.BF16,
+    concurrency: flags.Concurrency = None,
+    cache: flags.CacheFlag = None,
     indexer_cache: flags.IndexerCache = None,
     utilization: flags.Utilization = Recipe.utilization,
     vision: flags.Vision = False,

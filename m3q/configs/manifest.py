@@ -10,6 +10,7 @@ from typing import Any
 
 from m3q import __version__
 from m3q.configs.plan import LayerWidths, width_shares
+from m3q.configs.serve import ServingBudget
 from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
 from m3q.errors import InputError
 
@@ -85,6 +86,7 @@ class Manifest:
             raise InputError(f"{path} is damaged ({error!a:.200}). {_RESTORE}") from error
         if part := next((name for name, is_sound in manifest._soundness().items() if not is_sound), None):
             raise InputError(f"{path} is damaged, in its {part}. {_RESTORE}")
+        ServingBudget.stored(manifest.serving, str(path))
         # --overwrite deletes the files listed here.
         home = os.path.realpath(path.parent)
         for name in map(PurePosixPath, {*manifest.files, *manifest.checksums}):

@@ -15,7 +15,7 @@ from m3q.checkpoint.work import Identity, WorkFolder
 from m3q.configs.conversion import Conversion, Target
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
-from m3q.configs.stored import json_bytes
+from m3q.configs.stored import json_bytes, read_json
 from m3q.convert.checks.findings import CONVERT, Findings
 from m3q.convert.checks.structure import check_structure
 from m3q.convert.checks.tokenizer import check_tokenizer
@@ -78,7 +78,7 @@ def convert(
         side_files = side_files.current()
         require_disk([(work.output, sum(shard.nbytes for shard in waiting) + side_files.total_bytes)])
 
-        own_files = _own_files(draft)
+        own_files = _own_files(draft, source.folder)
         begin(work, run, side_files, list(own_files))
         reports = job.write(naming, draft, twins, work, progress)
         require_undamaged(source, work.confirm_inputs())
@@ -128,10 +128,11 @@ def _require_servable(draft: Draft, source: Survey, model: Model, keeps_codes: b
         raise InputError(f"{target} cannot hold this checkpoint. {findings.problems[0].removesuffix(CONVERT)}")
 
 
-def _own_files(draft: Draft) -> dict[str, bytes]:
-    section = quantization_section(draft.config)
-    is_modelopt = section.get("quant_method") == modelopt.NAME
-    return {MODELOPT_FILE: json_bytes(modelopt.side_file(section))} if is_modelopt else {}
+def _own_files(draft: Draft, source: Path) -> dict[str, bytes]:
+    if (section := quantization_section(draft.config)).get("quant_method") != modelopt.NAME:
+        return {}
+    earlier = read_json(source / MODELOPT_FILE) if (source / MODELOPT_FILE).is_file() else None
+    return {MODELOPT_FILE: json_bytes(modelopt.side_file(section, earlier))}
 
 
 def _verified(work: WorkFolder) -> Findings:

@@ -40,6 +40,8 @@ class EvalModel:
     def of(cls, source: Source) -> "EvalModel":
         survey = Survey.open(source)
         survey.inventory.require_sound()
+        if source.is_complete():
+            Model.load(source)  # it refuses absurd weights, which a server would not
         return cls(source, survey, source.fingerprint(), Manifest.of(source.folder))
 
     @property

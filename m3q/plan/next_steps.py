@@ -10,7 +10,7 @@ from m3q.checkpoint.source import Source
 from m3q.configs.auto_round import AUTO_ROUND, MIXED
 from m3q.configs.manifest import Manifest
 from m3q.configs.serve import ServingBudget
-from m3q.models.inventory import quantization_section
+from m3q.models.inventory import quantization_section, with_side_file
 from m3q.sizing.build import Build
 from m3q.sizing.command import Served, ServeOptions, serve_options
 from m3q.sizing.problem import Problem
@@ -55,7 +55,7 @@ def missing_original(source: Source, config: Mapping[str, Any], manifest: Manife
         if not manifest.source.get("revision"):
             if not Path(name, CONFIG_FILE).is_file():
                 return f"The model that this one was made from, {name}, is not here. {way_out}"
-            config = read_config(Path(name))
+            config = with_side_file(read_config(Path(name)), Path(name))
         elif manifest.group_size:  # `quantize` has taken it once
             return None
     if not _is_packed(config):

@@ -12,6 +12,7 @@ from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.scheme import MXFP4, MXFP8, NVFP4
 from m3q.errors import InputError
+from m3q.models.inventory import with_side_file
 from m3q.models.roles import MXFP8_KINDS
 from m3q.plan.curve import find_costs, loss_curve, save_plot
 from m3q.plan.files import is_replaceable, remember, require_writable, save_open_plan
@@ -28,7 +29,7 @@ def plan(
 ) -> dict[str, Any]:
     """docs/plan.md describes each field."""
     source = Source.locate(name, only_descriptions=True)
-    config, manifest = read_config(source.folder), Manifest.of(source.folder)
+    config, manifest = with_side_file(read_config(source.folder), source.folder), Manifest.of(source.folder)
     original = manifest.source if manifest else source.describe()
     if manifest and not budget.group_size and not budget.plan:  # its measurement holds for its own
         budget = replace(budget, group_size=manifest.group_size)

@@ -8,7 +8,6 @@ from m3q.configs.auto_round import AUTO_ROUND, MIXED
 from m3q.configs.gpus import Gpus
 from m3q.configs.serve import Cache, ServingBudget
 from m3q.configs.units import size_text
-from m3q.errors import InputError
 from m3q.models.architecture import section
 from m3q.models.inventory import quantization_section
 from m3q.models.survey import Survey
@@ -62,11 +61,7 @@ class Served:
 
 def serve_flags(survey: Survey, serving: Mapping[str, Any] | None) -> list[str]:
     """The flags for a model card and a next command. `serving` is the manifest's."""
-    try:
-        budget = ServingBudget.stored(serving, "The manifest")
-    except InputError:  # the weights are written by now, and are worth more than a budget
-        budget = ServingBudget()
-    return serve_options(Served.of(survey), budget).flags
+    return serve_options(Served.of(survey), ServingBudget.stored(serving, "The manifest")).flags
 
 
 def serve_options(served: Served, budget: ServingBudget, gpus: Gpus | None = None) -> ServeOptions:

@@ -63,8 +63,6 @@ def test_any_damaged_file_is_made_again():
     for path in sorted(path for path in Path("cache/eval").rglob("*") if path.is_file() and path.stat().st_size):
         whole = path.read_bytes()
         path.write_bytes(whole[: len(whole) // 2])
-        if path.parent.name == "trace":  # the store takes a damaged file for an absent one
-            path.unlink()
         assert evaluated()[0] == expected, path
         assert path.read_bytes().endswith(whole), path
     for path in Path("cache/eval").glob("*/answers.jsonl"):

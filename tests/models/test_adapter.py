@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from m3q.checkpoint.source import Source
 from m3q.configs.evaluation import Backend, Evaluation
 from m3q.eval.backends.choice import Answerer
-from m3q.eval.subjects import Subject
+from m3q.eval.models import EvalModel
 from m3q.models.model import Model
 from m3q.models.tokenizer import load_tokenizer
 from tests import runs, tiny
@@ -169,5 +169,5 @@ def test_reference_with_an_adapter_never_goes_to_vllm_which_would_leave_it_out(t
     monkeypatch.setattr("m3q.eval.backends.choice.find_spec", lambda _: True)
     evaluation = Evaluation(tasks=("needle",), backend=Backend.VLLM)
     for adapter, backend in ((None, Backend.VLLM), (m3_adapter[0], Backend.TORCH)):
-        subject = Subject.of(Source.locate(str(trained("m3"))).with_adapter(adapter))
+        subject = EvalModel.of(Source.locate(str(trained("m3"))).with_adapter(adapter))
         assert Answerer.choose(subject, evaluation, None, torch.device("cpu"), "reference_").backend is backend

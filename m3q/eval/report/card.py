@@ -7,24 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from m3q.checkpoint.source import Source
-from m3q.configs.card import CARD_FILE, SCORES_HEADING, code_span
+from m3q.configs.card import CARD_FILE, SCORES_HEADER, SCORES_HEADING, SCORES_INTRODUCTION, SCORES_SECTION, code_span
 from m3q.configs.stored import replacing
 from m3q.errors import InputError
-from m3q.eval.report.rows import HEADINGS, prompting_of, public_name, rows_of
+from m3q.eval.report.rows import prompting_of, public_name, rows_of
 
-_INTRODUCTION = "Measured by `m3q eval`."
-_NO_SCORES = "None have been measured. `m3q eval --update-card` adds them here."
-_COLUMNS = (*HEADINGS, "Prompts", "Against")
-_HEADER = (f"| {' | '.join(_COLUMNS)} |", "|" + " --- |" * len(_COLUMNS))
-_OWN_ROW = rf"\| `[^`|\n]*` \| `[^`|\n]*` \|(?: [^|\n]* \|){{{len(_COLUMNS) - 2}}}(?![^\r\n])"
-_BREAK = r"\r?\n"
-# Exactly what m3q wrote. A card may have the user's own section under this heading, or the user's rows after these.
-_OWN_SECTION = re.compile(
-    rf"^{SCORES_HEADING}{_BREAK * 2}(?:{re.escape(_NO_SCORES)}|"
-    rf"{_BREAK.join(map(re.escape, (_INTRODUCTION, '', *_HEADER)))}(?:{_BREAK}{_OWN_ROW})*)",
-    re.MULTILINE,
-)
-_REST_OF_TABLE = re.compile(rf"(?:{_BREAK}\|[^\r\n]*)*")
+_REST_OF_TABLE = re.compile(r"(?:\r?\n\|[^\r\n]*)*")
 
 
 def require_own_card(source: Source) -> None:
@@ -42,7 +30,7 @@ def add_scores(folder: Path, entry: Mapping[str, Any]) -> None:
         _line(code_span(row.task), code_span(row.metric), *row[2:], prompting_of(entry, row.task, code_span), against)
         for row in rows_of(results)
     ]
-    if found := _OWN_SECTION.search(card):
+    if found := SCORES_SECTION.search(card):
         before, after, rows = card[: found.start()], card[found.end() :], found[0].splitlines()[6:]
         if rows and (rest := _REST_OF_TABLE.match(after)):  # the user's rows, and m3q's below them
             rows, after = rows + rest[0].splitlines()[1:], after[rest.end() :]
@@ -54,12 +42,12 @@ def add_scores(folder: Path, entry: Mapping[str, Any]) -> None:
     replaced = tuple(f"| {code_span(task)} " for task in results)
     own = [row for row in rows if re.fullmatch(_OWN_ROW, row)]
     table = [
-        *_HEADER,
+        *SCORES_HEADER,
         *(row for row in own if not row.startswith(replaced)),
         *new,
         *(row for row in rows if row not in own),
     ]
-    section = newline.join([SCORES_HEADING, "", _INTRODUCTION, "", *table])
+    section = newline.join([SCORES_HEADING, "", SCORES_INTRODUCTION, "", *table])
     with replacing(path) as file:
         file.write((before + section + after).encode(errors="surrogateescape"))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from m3q.configs.card import SCORE_COLUMNS
 from m3q.configs.evaluation import KL
 
 
@@ -18,7 +19,7 @@ class Row(NamedTuple):
     flips: str = ""
 
 
-HEADINGS = Row("Task", "Metric", "Samples", "Reference", "Candidate", "Difference", "95% interval", "Lost / gained")
+HEADINGS = SCORE_COLUMNS[:-2]
 
 
 def rows_of(results: Mapping[str, Any]) -> list[Row]:
