@@ -5,14 +5,25 @@ import re
 CARD_FILE, SOURCE_CARD_FILE = "README.md", "README.source.md"
 SCORES_HEADING, SCORES_INTRODUCTION = "## Scores", "Measured by `m3q eval`."
 NO_SCORES = "None have been measured. `m3q eval --update-card` adds them here."
-SCORE_COLUMNS = (Row("Task", "Metric", "Samples", "Reference", "Candidate", "Difference", "95% interval", "Lost / gained", "Prompts", "Against")
+SCORE_COLUMNS = (
+    "Task",
+    "Metric",
+    "Samples",
+    "Reference",
+    "Candidate",
+    "Difference",
+    "95% interval",
+    "Lost / gained",
+    "Prompts",
+    "Against",
+)
 SCORES_HEADER = (f"| {' | '.join(SCORE_COLUMNS)} |", "|" + " --- |" * len(SCORE_COLUMNS))
-_OWN_ROW = rf"\| `[^`|\n]*` \| `[^`|\n]*` \|(?: [^|\n]* \|){{{len(SCORE_COLUMNS) - 2}}}(?![^\r\n])"
+SCORE_ROW = rf"\| `[^`|\n]*` \| `[^`|\n]*` \|(?: [^|\n]* \|){{{len(SCORE_COLUMNS) - 2}}}(?![^\r\n])"
 _BREAK = r"\r?\n"
 # Exactly what m3q wrote. A card may have the user's own section under this heading, or the user's rows after these.
 SCORES_SECTION = re.compile(
     rf"^{SCORES_HEADING}{_BREAK * 2}(?:{re.escape(NO_SCORES)}|"
-    rf"{_BREAK.join(map(re.escape, (SCORES_INTRODUCTION, '', *SCORES_HEADER)))}(?:{_BREAK}{_OWN_ROW})*)",
+    rf"{_BREAK.join(map(re.escape, (SCORES_INTRODUCTION, '', *SCORES_HEADER)))}(?:{_BREAK}{SCORE_ROW})*)",
     re.MULTILINE,
 )
 

@@ -9,9 +9,10 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
+from m3q.configs.card import SCORES_SECTION
 from m3q.eval.backends.api import key_for
 from m3q.eval.comparison import compare
-from m3q.eval.report.card import _OWN_SECTION, add_scores
+from m3q.eval.report.card import add_scores
 from m3q.eval.tasks.graded import Graded, Metric
 from tests import runs, tiny
 from tests.eval import tasks
@@ -344,7 +345,7 @@ def test_card_keeps_every_byte_that_the_user_wrote(tmp_path, newline):
     for name in ("first", "second"):
         add_scores(tmp_path, entry_of(name))
     card = path.read_bytes().decode()
-    assert _OWN_SECTION.sub("", card).encode() == head + newline.encode() + tail
+    assert SCORES_SECTION.sub("", card).encode() == head + newline.encode() + tail
     assert card.count("| `first` | `first` |") == card.count("| `second` | `second` |") == 1
 
 

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from m3q.checkpoint.source import Source
-from m3q.configs.card import CARD_FILE, SCORES_HEADER, SCORES_HEADING, SCORES_INTRODUCTION, SCORES_SECTION, code_span
+from m3q.configs.card import (
+    CARD_FILE,
+    SCORE_ROW,
+    SCORES_HEADER,
+    SCORES_HEADING,
+    SCORES_INTRODUCTION,
+    SCORES_SECTION,
+    code_span,
+)
 from m3q.configs.stored import replacing
 from m3q.errors import InputError
 from m3q.eval.report.rows import prompting_of, public_name, rows_of
@@ -40,7 +48,7 @@ def add_scores(folder: Path, entry: Mapping[str, Any]) -> None:
         gap = 0 if not card or card.endswith(newline * 2) else 2 - card.endswith(newline)
         before, after, rows = card + newline * gap, newline, []
     replaced = tuple(f"| {code_span(task)} " for task in results)
-    own = [row for row in rows if re.fullmatch(_OWN_ROW, row)]
+    own = [row for row in rows if re.fullmatch(SCORE_ROW, row)]
     table = [
         *SCORES_HEADER,
         *(row for row in own if not row.startswith(replaced)),

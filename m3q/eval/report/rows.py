@@ -19,7 +19,7 @@ class Row(NamedTuple):
     flips: str = ""
 
 
-HEADINGS = SCORE_COLUMNS[:-2]
+HEADINGS = Row(*SCORE_COLUMNS[:-2])
 
 
 def rows_of(results: Mapping[str, Any]) -> list[Row]:
