@@ -44,7 +44,7 @@ _SCHEMA = ConfigSchema(
 
 
 def _official_config(config: Config) -> dict[str, Any]:
-    """Lists every dense layer: only then does vLLM look for a dense MLP's quantization under gate's and up's names."""
+    """With the official key for the number of experts, and all dense layers in one list."""
     text = _SCHEMA.complete(config)
     layers = _SCHEMA.size(text, "layers")
     dense = sorted(set(range(layers)).difference(_moe_layers(text, layers)))
