@@ -76,20 +76,25 @@ class ExpertTuner:
         return tuned
 
     def _within_tolerance(self, job: ExpertJob, tuned: TunedExpert) -> TunedExpert:
-        """`tuned`, unless a matrix strays from the source: that one is damped more and more, with no drift to undo."""
-        source, _, gate_up_scheme, down_scheme = job
-        limits = largest_error(gate_up_scheme), largest_error(down_scheme, fed_by=[gate_up_scheme])
-        dampings, untried = [NO_DAMPING, NO_DAMPING], [list(EXTRA_DAMPINGS), list(EXTRA_DAMPINGS)]
+        """Return `tuned`, or if a matrix strays from the source, tune again with more damping and no drift to undo."""
+        gate_up_limit, down_limit = (
+            largest_error(job.gate_up_scheme),
+            largest_error(job.down_scheme, [job.gate_up_scheme]),
+        )
+        damping = {GATE_UP: NO_DAMPING, DOWN: NO_DAMPING}
+        untried = {GATE_UP: iter(EXTRA_DAMPINGS), DOWN: iter(EXTRA_DAMPINGS)}
         while True:
-            matrices = zip((tuned.gate_up, tuned.down), source, (GATE_UP, DOWN), limits, strict=True)
-            stray = next((n for n, (found, *wanted) in enumerate(matrices) if strays(found.decode(), *wanted)), None)
-            if stray is None:
+            if strays(tuned.gate_up.decode(), job.source.gate_up, GATE_UP, gate_up_limit):
+                part = GATE_UP
+            elif strays(tuned.down.decode(), job.source.down, DOWN, down_limit):
+                part = DOWN
+            else:
                 return tuned
-            if not untried[stray]:
+            if (stronger := next(untried[part], None)) is None:
                 return self._round_plainly(job)
-            dampings[stray] = untried[stray].pop(0)
-            gate_up, middles = self._round_gate_up([job], dampings[0])
-            (tuned,) = self._descend([job], gate_up, self._round_down([job], gate_up, middles, dampings[1]), middles)
+            damping[part] = stronger
+            gate_up, middles = self._round_gate_up([job], damping[GATE_UP])
+            (tuned,) = self._descend([job], gate_up, self._round_down([job], gate_up, middles, damping[DOWN]), middles)
 
     def _round_plainly(self, job: ExpertJob) -> TunedExpert:
         source, sample, *schemes = job

@@ -135,6 +135,7 @@ def test_block_fp8_release_is_a_source(editable, tmp_path):
             tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0]
 
     section = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    section["modules_to_not_convert"] = ["lm_head", "model.layers.0.mlp.gate", "model.layers.2.mlp.gate"]
     source = editable("qwen3", to_fp8, quantization_config=section)
     runs.verify(source)
     output = runs.quantize(source, tmp_path / "out", "--effort", "rtn", calibrated=False).folder
