@@ -32,7 +32,7 @@ from m3q.models.inventory import quantization_section
 from m3q.models.model import Model
 from m3q.models.provenance import describe_source
 from m3q.models.survey import Survey
-from m3q.models.tokenizer import adapter_overrides
+from m3q.models.tokenizer import tokenizer_overrides
 
 _ERRORS_ADD_UP = (
     "The input is already quantized, and no original was found, so the errors of both roundings add up. "
@@ -57,7 +57,7 @@ def convert(
         job = _job_for(conversion, source, survey, work, progress)
         holder = given if given is source or given.is_complete() else source  # the user may have mended its template
         keeps_widths = conversion.target is Target.VLLM_NATIVE
-        side_files = side_files_of(holder, adapter_overrides(holder), keeps_widths=keeps_widths)
+        side_files = side_files_of(holder, tokenizer_overrides(holder), keeps_widths=keeps_widths)
         settings = {"source": source.fingerprint(), **conversion.settings, **job.settings}
         serving = given_manifest and given_manifest.serving
         run = Identity(settings, inputs, None if holder.revision else side_files, serving)

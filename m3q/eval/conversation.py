@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
 
-from m3q.data.chat import on_day
+from m3q.data.chat import TemplateRefusal, apply_template, on_day
 from m3q.errors import InputError
 
 ANSWER_TOKENS = 256  # lm-eval's default
@@ -86,14 +86,14 @@ class Conversation:
 
     def render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
         try:
-            text = self.tokenizer.apply_chat_template(
+            text = apply_template(
+                self.tokenizer,
+                self.template or "{{ raise_exception('there is none') }}",
                 messages,
-                chat_template=self.template,
-                tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
             )
-        except Exception as error:  # a template is a program, and may raise anything
+        except TemplateRefusal as error:
             raise InputError(f"The chat template refuses a prompt ({error}). Use --no-chat.") from error
         self._rendered[text] = tuple((message["role"], message["content"]) for message in messages)
         return text

@@ -22,7 +22,7 @@ from m3q.configs.stored import digest
 from m3q.errors import InputError
 from m3q.models.adapter import Adapter
 from m3q.models.survey import Survey
-from m3q.models.tokenizer import adapter_overrides
+from m3q.models.tokenizer import tokenizer_overrides
 from m3q.quantize.passes import Order
 from m3q.sizing.advice import shortfall
 from m3q.sizing.build import Blueprint
@@ -77,7 +77,7 @@ def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress
     survey = _sound_survey(source)  # before the calibration data, which may take minutes to fetch
     require_ancestors_spared(work.output, source.folder)
     inputs = InputFiles(source.files())
-    side_files = side_files_of(source, adapter_overrides(source), keeps_widths=False)
+    side_files = side_files_of(source, tokenizer_overrides(source), keeps_widths=False)
     problem = _fitting(replace(problem, model=Blueprint.surveyed(survey)))
     if (manifest := Manifest.of(source.folder)) and (bits := manifest.rounded_bits):
         progress.say(f"warning: {source.name} was rounded to {bits:.3g} bits before, and the errors add up.")

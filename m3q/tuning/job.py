@@ -132,4 +132,6 @@ def _remembered(
         return None
     progress.say("Calibration: using the windows that this run started with.")
     windows = np.array(earlier["windows"], dtype=np.int64)
-    return CalibrationSet(windows, earlier["digest"], tuple(earlier["sources"]), earlier["counts"])
+    return CalibrationSet(
+        windows, earlier["digest"], tuple(earlier["sources"]), earlier["counts"], earlier.get("source_fingerprint", {})
+    )

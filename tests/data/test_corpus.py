@@ -3,8 +3,8 @@ from itertools import islice
 
 import pytest
 
-from m3q.data import corpus, shipped
-from m3q.data.corpus import generated
+from m3q.data import corpus
+from m3q.data.corpus import generated, shipped
 from m3q.errors import InputError
 
 

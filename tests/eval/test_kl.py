@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from m3q.checkpoint.source import Source
-from m3q.data import corpus, shipped
+from m3q.data import corpus
+from m3q.data.corpus import shipped
 from m3q.eval import text
 from m3q.models.ragged import RaggedModel
 from tests import runs, tiny

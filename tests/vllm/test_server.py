@@ -12,6 +12,7 @@ from importlib.metadata import version
 import psutil
 import pytest
 
+from m3q.data import sandbox
 from tests import runs
 from tests.eval import tasks
 from tests.vllm import engine
@@ -93,4 +94,5 @@ def test_vllm_back_end_equals_torch_and_stops_its_server(made, tmp_path, monkeyp
     before, arguments = psutil.Process().children(), shlex.join([*CPU_FLAGS, "--pipeline-parallel-size", stages])
     flags = "--backend", "vllm", "--vllm-args", arguments
     assert assert_eval_equals_torch(made("m2", "mixed"), tmp_path, *flags) == "vllm"
+    sandbox.stop()  # the process that renders chat templates lasts as long as this one
     assert {*psutil.Process().children()} <= {*before}

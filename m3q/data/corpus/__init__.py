@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from typing import Any
 
-from m3q.data import shipped
-from m3q.data.corpus import generated
+from m3q.data.corpus import generated, shipped
 from m3q.data.rows import Row, parse_row
 from m3q.data.windows import Request, Sample
 
