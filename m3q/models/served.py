@@ -22,6 +22,11 @@ class ServedModule:
     def is_routed(self) -> bool:
         return self.members[0].kind is Kind.EXPERT
 
+    @property
+    def is_asked_fused(self) -> bool:
+        """Whether a config must name it as vLLM does, since the names of its several members are not looked up."""
+        return len(self.members) > 1 and self.asked == (self.prefix,)
+
     def groups(self, with_plugin: bool) -> list[tuple[Role, ...]]:
         """The sets of matrices that must each be stored one way. m3q's plugin lets experts and the indexer differ."""
         if not with_plugin:
@@ -42,6 +47,8 @@ def served_modules(family: Family, architecture: Architecture) -> list[ServedMod
             members[parent + dot + _FUSED_INTO.get(role.part, own)].append(role)
 
     def asked(prefix: str, roles: list[Role]) -> tuple[str, ...]:
+        if (roles[0].kind, roles[0].part) == (Kind.DENSE_MLP, GATE) and not family.serving.asks_by_gate_and_up:
+            return (prefix,)
         if roles[0].kind is not Kind.EXPERT:  # the indexer's rows join q, k and v, but vLLM never asks about them
             return tuple(family.name_of(role) for role in roles if role.kind is not Kind.INDEXER)
         # Releases differ in whether they ask by the checkpoint's names or by transformers'.

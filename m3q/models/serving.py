@@ -30,6 +30,8 @@ class Serving:
     optional_fields: tuple[str, ...] = ()  # the same, where vLLM's default is right
     reads_block_fp8: bool = True
     block_name: str = "block_sparse_moe"  # under which vLLM looks up the experts' quantization
+    asks_by_gate_and_up: bool = True  # otherwise vLLM looks up a dense MLP's quantization as `gate_up_proj` alone
+    asks_about_routers: bool = False  # and would build one quantized if the config reached it
     reads_every_spelling: bool = False
     options: tuple[tuple[str, ...], ...] = ()  # of `vllm serve`: each a flag, and its value if it has one
 

@@ -69,7 +69,20 @@ class Problem:
     def dense_pins(self) -> dict[tuple[str, int], int]:
         """--mix layer is for stock vLLM, which cannot fuse packed q, k and v with an unquantized indexer."""
         is_open = not (self.budget.dense_bits or self.file.dense_bits)
-        return dict.fromkeys(self._beside_indexer if is_open else (), UNQUANTIZED) | self.file.dense_pins
+        return (
+            dict.fromkeys([*self._beside_indexer, *self._unpackable] if is_open else (), UNQUANTIZED)
+            | self.file.dense_pins
+        )
+
+    @property
+    def _unpackable(self) -> list[tuple[str, int]]:
+        """Dense MLPs that make no whole groups, as GLM-4.5-Air's first layer does with its 10,944 columns."""
+        shapes = self.model.architecture.layer_shapes.items()
+        return [
+            (role.kind.value, role.layer or 0)
+            for role, shape in shapes
+            if role.kind is Kind.DENSE_MLP and shape[1] % self.group_size
+        ]
 
     @property
     def needs_plugin(self) -> bool:

@@ -87,7 +87,7 @@ def test_published_config_has_transformers_shapes_and_a_plan(tmp_path, config, b
     assert sum(map(math.prod, shapes.values())) / 1e9 == pytest.approx(billions, abs=0.05)
 
     (tmp_path / "config.json").write_text(json.dumps(config))
-    plan = json.loads(runs.command("plan", tmp_path, "--bits", 3.2, "--group-size", 64, "--json").stdout)
+    plan = json.loads(runs.command("plan", tmp_path, "--bits", 3.2, "--json").stdout)
     assert 3.2 < 8 * plan["total_bytes"] / (billions * 1e9) < 4.2
 
 
@@ -124,6 +124,15 @@ def test_every_target_verifies_and_keeps_biases_and_draft_layers(made, family, m
     for name, tensor in tiny.read(source).items():
         if name.endswith("bias") or ".layers.3." in name:
             assert torch.equal(found[name], tensor), name
+
+
+def test_qwen3_router_that_the_config_reaches_is_named(made, tmp_path):
+    def forget_routers(config):
+        section = config["quantization_config"]
+        section["ignore"] = [name for name in section["ignore"] if not name.endswith("mlp.gate")]
+
+    damaged = runs.edited(made("qwen3", None, "nvfp4", "--effort", "rtn"), tmp_path / "damaged", config=forget_routers)
+    assert "mlp.gate" in runs.verify(damaged, status=1)["problems"][0]
 
 
 def test_block_fp8_release_is_a_source(editable, tmp_path):

@@ -111,13 +111,16 @@ def _check_listed_experts(
 
 
 def _check_tower(survey: Survey, reading: Reading, findings: Findings) -> None:
-    """vLLM asks the config about the vision tower's linears too."""
+    """vLLM asks the config about the vision tower's linears too, and about some families' routers."""
     linears = (
         split_name(official)[0]
         for official, name in survey.vision_tensors.items()
         if len(survey.specs[name].shape) == 2
     )
-    modules = (ServedModule(name, (Role(Kind.VISION, name),), (name,)) for name in linears)
+    modules = [ServedModule(name, (Role(Kind.VISION, name),), (name,)) for name in linears]
+    for layer in survey.architecture.moe_layers if survey.family.serving.asks_about_routers else ():
+        name = survey.family.name_of(role := Role(Kind.ROUTER, "weight", layer))
+        modules.append(ServedModule(name, (role,), (name,)))
     if packed := [module.prefix for module in modules if reading.methods(module, [module.prefix]) != [PLAIN_METHOD]]:
         findings.problems.append(
             f"{with_count(packed)} is unquantized, but config.json does not leave it out. {CONVERT}"

@@ -57,6 +57,9 @@ def write(
                 pattern = r"\w+\.experts\.\d+\.\w+" if module.is_routed else re.escape(relative)
                 group = {**_group(method, mxfp4_activations), **(kept or {}).get(role, {})}
                 layers_of[json.dumps(group)][pattern].append(str(role.layer))
+                if module.is_asked_fused and role == module.members[0]:
+                    fused = re.escape(module.prefix.removeprefix(f"{prefix}.{role.layer}."))
+                    layers_of[json.dumps(group)][fused].append(str(role.layer))
 
     groups = {}
     for number, (settings, patterns) in enumerate(layers_of.items()):

@@ -39,7 +39,7 @@ def write(survey: Survey, exact_inputs: Collection[Role] = ()) -> dict[str, Any]
                 algorithm = _ALGORITHMS[method._replace(has_input_scale=False) if role in exact_inputs else method]
                 entry = {"quant_algo": algorithm, "group_size": method.scheme.group_size}
                 layers[family.name_of(role)] = entry
-                if module.is_routed and not family.name_of(role).startswith(module.prefix):
+                if module.is_asked_fused or (module.is_routed and not family.name_of(role).startswith(module.prefix)):
                     layers[module.prefix] = entry  # vLLM would otherwise find no entry, and build them unquantized
 
     producer = {"name": "m3q", "version": __version__}
@@ -53,9 +53,11 @@ def write(survey: Survey, exact_inputs: Collection[Role] = ()) -> dict[str, Any]
 def unquantized_modules(survey: Survey) -> list[str]:
     """Those that vLLM would take for quantized unless the config listed them."""
     family = survey.family
-    roles = (role for module in served_modules(family, survey.architecture) for role in module.members)
+    modules = served_modules(family, survey.architecture)
+    roles = (role for module in modules for role in module.members)
     names = [family.name_of(Role(Kind.HEAD))]
     names += [family.name_of(role) for role in roles if role.layer is not None and survey.method(role) == PLAIN_METHOD]
+    names += [each.prefix for each in modules if each.is_asked_fused and survey.method(each.members[0]) == PLAIN_METHOD]
     routers = (role for role in survey.inventory.weights if role.kind is Kind.ROUTER and role.part == "weight")
     names += [survey.inventory.weights[role].module for role in routers]
     return names + sorted({name.partition(".")[0] for name in survey.vision_tensors})

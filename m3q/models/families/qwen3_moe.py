@@ -62,6 +62,8 @@ QWEN3_MOE = Family(
         model_class="Qwen3MoeForCausalLM",
         official_config=_official_config,
         block_name="mlp",
+        asks_by_gate_and_up=False,
+        asks_about_routers=True,
         # No reasoning parser: the releases that never think have the same config, and it would hide their answers.
         options=parser_options("hermes"),
     ),
