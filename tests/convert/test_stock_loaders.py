@@ -25,6 +25,8 @@ def assert_loads_right(folder, source, scratch):
     """It must be far closer to the decoded weights than those are to the source."""
     model, report = loaded(folder)
     assert not report["missing_keys"] and not report["unexpected_keys"]
+    if not getattr(model, "is_quantized", False):
+        model.float()  # transformers 5.20 decodes MXFP8 to BF16, whatever was asked for
     with torch.no_grad():
         found = model(input_ids=tiny.windows(2, 48, seed=6)).logits
     expected = runs.logits(runs.convert(folder, scratch / "decoded", "bf16").folder, 2)
