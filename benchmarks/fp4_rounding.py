@@ -9,18 +9,16 @@ import torch
 
 from benchmarks.fp4_peer import PlainRounding
 from benchmarks.generate import m3_config
-from m3q.configs.scheme import NVFP4
 from m3q.formats import nvfp4
-from m3q.models.table import family_of
-from m3q.tuning import triton_kernels
-from m3q.tuning.grids import round_to_nearest
+from m3q.kernels import tuning_triton
+from m3q.models.families.table import family_of
 
 M3 = family_of(m3_config(1)).architecture(m3_config(1))
 REPEATS = 5
 
 
 def ours(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    return nvfp4.COMPRESSED_TENSORS.encode(round_to_nearest(weight, NVFP4, triton_kernels))
+    return nvfp4.Nvfp4().encode(tuning_triton.round_to_fp4(weight, nvfp4.SCALING))
 
 
 def layer_seconds(compress: Callable[[torch.Tensor], object], weights: list[torch.Tensor]) -> float:

@@ -15,12 +15,14 @@ from tokenizers.models import WordLevel
 
 from benchmarks.texts import write_windows
 from m3q.checkpoint.writer import shard_name, stream_shard, write_index, write_shard
-from m3q.configs.auto_round import MIXED, auto_round_config
-from m3q.configs.scheme import PLAIN, UNQUANTIZED, Scheme
+from m3q.configs.plan import UNQUANTIZED
+from m3q.configs.quantization import MIXED
 from m3q.formats import gptq
-from m3q.formats.spec import DTYPES, TensorSpec
+from m3q.formats.base import DTYPES, TensorSpec
+from m3q.formats.table import INT, PLAIN
+from m3q.models.dialects.auto_round import auto_round_config
+from m3q.models.families.table import family_of
 from m3q.models.roles import DENSE_KINDS, Kind, Role
-from m3q.models.table import family_of
 
 _COMMON = {"head_dim": 128, "rotary_dim": 64, "rope_theta": 5000000, "vocab_size": 200064, "rms_norm_eps": 1e-6}
 
@@ -115,8 +117,8 @@ def generate_packed(folder: Path, config: dict[str, Any], bits: Callable[[Role],
     for role, shape in family.architecture(config).shapes().items():
         parts = {"weight": TensorSpec("F32" if role.kind is Kind.ROUTER else "BF16", shape)}
         if role.kind in DENSE_KINDS | {Kind.EXPERT} and bits(role) < UNQUANTIZED:
-            schemes[family.name_of(role)] = scheme = Scheme(bits(role), 128)
-            zeros[family.tensor_name(role, "qzeros")], parts = (shape, scheme), gptq.layout(shape, scheme)
+            schemes[family.name_of(role)] = scheme = INT.scheme(bits(role), 128)
+            zeros[family.tensor_name(role, "qzeros")], parts = (shape, scheme), scheme.layout(shape)
         elif role.layer is not None and len(shape) == 2:
             schemes[family.name_of(role)] = PLAIN
         layers[role.layer] |= {family.tensor_name(role, suffix): spec for suffix, spec in parts.items()}

@@ -13,7 +13,7 @@ from benchmarks.generate import CONFIGS
 from benchmarks.timing import ceilings
 from m3q.kernels.layers import PackedExperts
 from m3q.kernels.packed import PackedMatrices
-from m3q.models.table import family_of
+from m3q.models.families.table import family_of
 
 CUDA = torch.device("cuda")
 MIX = 18 * [2] + 78 * [3] + 29 * [4] + 3 * [8]  # a mean of 3.203

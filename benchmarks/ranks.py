@@ -15,7 +15,7 @@ from benchmarks.watch import watch
 from m3q.checkpoint.source import Source
 from m3q.configs.progress import QUIET
 from m3q.models.model import Model
-from m3q.rehearsal.excerpt import write_excerpt
+from m3q.rehearse import write_excerpt
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from m3q.checkpoint.source import Source
-from m3q.models.inventory import is_stack, split_name
+from m3q.models.index import is_stack, split_name
 from m3q.models.model import Model
 
 

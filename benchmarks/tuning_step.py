@@ -19,24 +19,23 @@ from transformers import MiniMaxM3VLForCausalLM, MiniMaxM3VLTextConfig, PreTrain
 
 from benchmarks.generate import generate, m3_config
 from benchmarks.timing import ceilings, seconds
-from m3q.configs.scheme import Scheme
 from m3q.formats.integer import round_to_nearest
+from m3q.formats.table import INT
+from m3q.kernels import tuning_torch, tuning_triton
+from m3q.models.families.table import family_of
 from m3q.models.model import Model
 from m3q.models.roles import Kind
 from m3q.models.stream import StreamedModel
-from m3q.models.table import family_of
-from m3q.tuning import torch_kernels, triton_kernels
-from m3q.tuning.auto_round_engine import UnfusedLayer, tune_block
-from m3q.tuning.descent import Descent
-from m3q.tuning.feedback import Rounding
-from m3q.tuning.grids import IntegerGrid
-from m3q.tuning.needs import experts_at_once
+from m3q.quantize.auto_round import UnfusedLayer, tune_block
+from m3q.quantize.ldlq import Rounding
+from m3q.quantize.needs import experts_at_once
+from m3q.quantize.sign_sgd import SignSGD
 
 CUDA = torch.device("cuda")
 M3 = family_of(m3_config(1)).architecture(m3_config(1))
 WINDOWS, LENGTH, TOP_K = 8, 2048, 4
 VOCABULARY, PEER_STEPS = 1024, 12
-SCHEME = Scheme(3, 128)
+SCHEME = INT.scheme(3, 128)
 
 
 def m3q_step(kernels: ModuleType, tokens: int) -> float:
@@ -46,11 +45,11 @@ def m3q_step(kernels: ModuleType, tokens: int) -> float:
     for rows, columns in ((2 * width, hidden), (hidden, width)):
         plain = round_to_nearest(torch.randn(group, rows, columns, device=CUDA) * columns**-0.5, SCHEME)
         starts.append(
-            Rounding(plain.codes.float(), plain.scales.float(), IntegerGrid([SCHEME] * group, plain.codes.device))
+            Rounding(plain.codes.float(), plain.scales.float(), INT.quantizer([SCHEME] * group, [plain.codes], kernels))
         )
     inputs, targets = torch.randn(2, WINDOWS * LENGTH, hidden, device=CUDA, dtype=torch.bfloat16)
     metric = torch.randn(hidden, hidden, device=CUDA, dtype=torch.bfloat16)
-    descent = Descent(*starts, M3.activation, metric, 100_000, kernels)
+    descent = SignSGD(*starts, M3.activation, metric, 100_000, kernels)
 
     def step() -> None:
         picks = torch.randint(len(inputs), (group, tokens), device=CUDA)
@@ -114,7 +113,7 @@ def main() -> None:
 
     tokens = WINDOWS * LENGTH * TOP_K // M3.experts
     flop_rate, bandwidth = ceilings()
-    fused, unfused = m3q_step(triton_kernels, tokens), m3q_step(torch_kernels, tokens)
+    fused, unfused = m3q_step(tuning_triton, tokens), m3q_step(tuning_torch, tokens)
     weights, down = 3 * M3.hidden_size * M3.expert_width, M3.hidden_size * M3.expert_width
     # Forward and weight gradients of all three matrices, back through down, and the output metric.
     matmul_floor = 2 * tokens * (2 * weights + down + M3.hidden_size**2) / flop_rate

@@ -12,16 +12,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from m3q.configs.budget import Budget
-from m3q.configs.conversion import Conversion
+from m3q.configs.budget import Budget, ServeSettings
 from m3q.configs.evaluation import Evaluation
 from m3q.configs.manifest import Manifest
-from m3q.configs.paths import user_path
 from m3q.configs.progress import QUIET, Progress
-from m3q.configs.recipe import Recipe
-from m3q.configs.serve import ServeSettings
+from m3q.configs.recipe import Conversion, Recipe, is_follower, torchrun_place
 from m3q.configs.settings import settings_of
-from m3q.configs.torchrun import is_follower, torchrun_place
+from m3q.configs.units import user_path
 from m3q.errors import CheckError, InputError, RunError
 
 __all__ = [
@@ -53,7 +50,7 @@ def plan(
     **settings: Any,
 ) -> Result:
     budget = settings_of(Budget, settings)
-    from m3q.plan.run import plan as run
+    from m3q.quantize.plan import plan as run
 
     return _as_json(run(str(source), budget, _path(output), _path(measurement), _path(plot), progress=progress))
 
@@ -63,12 +60,10 @@ def quantize(
 ) -> Result:
     """Under torchrun every rank calls it, and all but rank 0 get an empty result."""
     recipe, started = settings_of(Recipe, settings), time.monotonic()
-    from m3q.quantize.follower import follow_torchrun
     from m3q.quantize.run import quantize as run
 
     if is_follower():
-        follow_torchrun(recipe.own_device)
-        return {}
+        return _follow(recipe.own_device)
     folder, manifest = run(str(source), recipe, _path(output), overwrite=overwrite, progress=progress)
     return _written(folder, manifest, started, f"m3q convert {shlex.quote(str(folder))} --target vllm-native")
 
@@ -80,7 +75,7 @@ def rehearse(
     recipe = settings_of(Recipe, settings)
     if torchrun_place():
         raise InputError("--rehearse works on one machine. Run it without torchrun, with --devices.")
-    from m3q.rehearsal.run import rehearse as run
+    from m3q.rehearse import rehearse as run
 
     return run(str(source), recipe, _path(output), overwrite=overwrite, progress=progress)
 
@@ -95,11 +90,13 @@ def convert(
     **settings: Any,
 ) -> Result:
     conversion, started = settings_of(Conversion, settings | {"target": target}), time.monotonic()
-    if not conversion.scheme and (conversion.calib or conversion.samples or conversion.seq_len or conversion.effort):
+    if not conversion.rounds and (conversion.calib or conversion.samples or conversion.seq_len or conversion.effort):
         progress.say(f"{target} rounds nothing, so the calibration and effort flags have no effect.")
     from m3q.checkpoint import card
     from m3q.convert.run import convert as run
 
+    if is_follower():
+        return _follow(conversion.own_device)
     folder, manifest = run(str(checkpoint), conversion, _path(output), overwrite=overwrite, progress=progress)
     record = manifest.conversion or {}
     result = _written(folder, manifest, started, card.serve_command(str(folder), record["serve_flags"]))
@@ -114,7 +111,7 @@ def verify(
     checkpoint: Place, *, source: Place | None = None, headers_only: bool = False, progress: Progress = QUIET
 ) -> Result:
     """A checkpoint that fails raises nothing: see `ok`."""
-    from m3q.convert.verify import verify as run
+    from m3q.convert.verify.run import verify as run
 
     found = run(str(checkpoint), None if source is None else str(source), headers_only=headers_only, progress=progress)
     verdict = {"ok": not found.problems, "needs_plugin": bool(found.plugin_reason)}
@@ -151,6 +148,13 @@ def serve_command(checkpoint: Place, **settings: Any) -> Result:
 
     command, notes = run(str(checkpoint), asked)
     return {"command": command, "notes": notes}
+
+
+def _follow(device: str) -> Result:
+    from m3q.quantize.pipeline import follow_torchrun
+
+    follow_torchrun(device)
+    return {}
 
 
 def _path(given: Place | None) -> Path | None:

@@ -103,3 +103,15 @@ def hub(tmp_path, monkeypatch):
 
     with serving(tmp_path / "hf", monkeypatch) as server:
         yield server
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def triton_kernels():
+    """Compiled on a GPU, and in Triton's interpreter on a CPU."""
+    pytest.importorskip("triton")
+    return pytest.importorskip("m3q.kernels.tuning_triton")

@@ -6,9 +6,8 @@ import random
 
 from benchmarks.generate import write_hollow_shard
 from m3q.checkpoint.writer import write_index
-from m3q.configs.scheme import Scheme
-from m3q.formats import gptq
-from m3q.formats.spec import TensorSpec
+from m3q.formats.base import TensorSpec
+from m3q.formats.table import INT
 
 
 def real_tensors(shared, name):
@@ -43,7 +42,7 @@ def published(shared):
                 random.Random(module.replace("up_proj", "gate_proj")).choice([2, 3, 4, 8]) if ".experts." in name else 4
             )
             shape = (pattern["out_features"], pattern["in_features"])
-            specs[name] = gptq.layout(shape, Scheme(bits, 128))[suffix]
+            specs[name] = INT.scheme(bits, 128).layout(shape)[suffix]
             section["extra_config"][module] = {"bits": bits}
         else:
             specs[name] = TensorSpec(pattern["dtype"] or "F32", tuple(pattern["shape"]))

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from m3q.errors import InputError
-from m3q.eval.tasks.numeric import NUMERIC
-from m3q.loaders.preflight import check_if_present
+from m3q.eval.tasks.harness import NUMERIC
+from m3q.loaders.served_model import check_if_present
 from tests import runs, tiny
 from tests.eval import tasks
 from tests.runs import convert, quantize, verify

@@ -126,5 +126,5 @@ def test_of_three_runs_on_one_folder_each_finishes_or_is_refused(words_for, tmp_
 
 
 def test_sigterm_says_how_to_go_on(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("m3q.tuning.m3q_engine.tune_layer", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("m3q.quantize.engine.tune_layer", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert "run the same command" in runs.quantize(trained("m2"), tmp_path / "out", "--samples", 2, status=143).stderr

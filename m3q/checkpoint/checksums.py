@@ -9,8 +9,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from m3q.configs.paths import cache_home
 from m3q.configs.stored import digest, replacing
+from m3q.configs.units import cache_home
 from m3q.errors import InputError
 
 LARGE_FILE_BYTES = 32 << 20  # a smaller file is simply read again

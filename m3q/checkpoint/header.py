@@ -10,7 +10,7 @@ from typing import Any
 from m3q.configs.stored import LFS_POINTER, MAX_JSON_BYTES, parse_json, require_fetched
 from m3q.configs.units import size_text
 from m3q.errors import InputError
-from m3q.formats.spec import DTYPES, Shape, TensorSpec
+from m3q.formats.base import DTYPES, Shape, TensorSpec
 
 MAX_NAME_CHARS = 255
 _MAX_RANK, _MAX_SIZE = 8, 2**40

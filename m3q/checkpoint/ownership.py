@@ -7,8 +7,8 @@ from m3q.checkpoint.checksums import checksum_of, read_checksum
 from m3q.checkpoint.reader import INDEX_FILE, is_own
 from m3q.configs.card import CARD_FILE, without_scores
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
-from m3q.configs.paths import user_path
 from m3q.configs.stored import MAX_JSON_BYTES
+from m3q.configs.units import user_path
 from m3q.errors import InputError
 
 _NEVER_EDITED = (".safetensors", INDEX_FILE, MANIFEST_FILE, MEASUREMENT_FILE)  # a change to one of these is damage

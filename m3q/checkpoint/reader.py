@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 from m3q.checkpoint.header import StoredTensor, read_header, require_plain_name
 from m3q.configs.stored import LFS_POINTER, read_json, require_fetched, require_small
 from m3q.errors import InputError
-from m3q.formats.spec import DTYPES, TensorSpec
+from m3q.formats.base import DTYPES, TensorSpec
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
@@ -203,3 +203,25 @@ def _read_indexed(folder: Path, header_of: HeaderReader) -> dict[str, StoredTens
     if absent := min(shard_of.keys() - tensors.keys(), default=None):
         raise InputError(f"{index} lists {absent}, but {shard_of[absent]} lacks it. Download both again.")
     return tensors
+
+
+class LazyParts(Mapping[str, torch.Tensor]):
+    """A weight's tensors by suffix, each read when it is first used."""
+
+    def __init__(self, suffixes: Collection[str], read: Callable[[str], torch.Tensor]) -> None:
+        self._names, self._read = suffixes, read
+        self._held: dict[str, torch.Tensor] = {}
+
+    def __getitem__(self, suffix: str) -> torch.Tensor:
+        if suffix not in self._held:
+            self._held[suffix] = self._read(suffix)
+        return self._held[suffix]
+
+    def __contains__(self, suffix: object) -> bool:
+        return suffix in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

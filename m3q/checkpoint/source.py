@@ -12,15 +12,15 @@ from typing import Any
 
 from m3q.checkpoint import hub
 from m3q.checkpoint.checksums import cached_checksum
-from m3q.checkpoint.disk import require_disk
 from m3q.checkpoint.header import StoredTensor, parse_header, read_header
 from m3q.checkpoint.reader import CONFIG_FILE, Checkpoint, shard_names
 from m3q.checkpoint.side_files import FOREIGN_WEIGHTS, MODELOPT_FILE, settings_in
+from m3q.checkpoint.writer import require_disk
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
-from m3q.configs.paths import user_path
 from m3q.configs.stored import MAX_JSON_BYTES, digest
+from m3q.configs.units import user_path
 from m3q.errors import InputError
-from m3q.formats.spec import TensorSpec
+from m3q.formats.base import TensorSpec
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")

@@ -17,7 +17,7 @@ from m3q.checkpoint.reader import CPU, read_pieces, read_tensor
 from m3q.checkpoint.writer import bytes_of, write_shard
 from m3q.configs.stored import StoredFormat, read_json
 from m3q.errors import InputError, RunError
-from m3q.formats.spec import TensorSpec
+from m3q.formats.base import TensorSpec
 
 WORK_FORMAT = StoredFormat("m3q-work", 2)
 _CHECKSUM = "checksum"

@@ -14,19 +14,16 @@ import torch
 from filelock import FileLock, Timeout
 
 from m3q.checkpoint.checksums import InputFiles, Stamp, checksum_of, read_checksum, stamp_of
-from m3q.checkpoint.ownership import changed_files, output_folder, require_outside, set_aside, users_files
+from m3q.checkpoint.ownership import changed_files, set_aside, users_files
 from m3q.checkpoint.reader import CONFIG_FILE, Checkpoint
-from m3q.checkpoint.shards import Shard
 from m3q.checkpoint.side_files import SideFiles
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.store import Store
-from m3q.checkpoint.writer import copy_file
+from m3q.checkpoint.writer import Shard, copy_file
 from m3q.configs.manifest import MANIFEST_FILE, PLAN_FILE, WORK_FOLDER, Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.stored import digest, read_json, replacing, sync_folder
 from m3q.errors import InputError, RunError
-
-__all__ = ["Identity", "Store", "WorkFolder", "output_folder", "require_outside"]
 
 _SETTINGS, _REVISIONS, _INPUTS, _PUBLISHING = "settings.json", "revisions.json", "inputs.json", "publishing.json"
 _LOCK, _CHECKSUMS = "lock", "checksums"

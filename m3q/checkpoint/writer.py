@@ -1,9 +1,13 @@
-"""Atomic writing of shards and their index."""
+"""Write files atomically, within the disk's space: shards a tensor at a time, copies, clones and links."""
 
+import fcntl
 import json
 import os
+import shutil
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,10 +16,13 @@ from xxhash import xxh3_128
 
 from m3q.checkpoint.header import StoredTensor, read_header
 from m3q.checkpoint.reader import INDEX_FILE, STAGING_BYTES, read_pieces
-from m3q.configs.stored import replacing, write_json
-from m3q.formats.spec import DTYPES, TensorSpec
+from m3q.configs.stored import replacing, sync_folder, write_json
+from m3q.configs.units import size_text
+from m3q.errors import InputError
+from m3q.formats.base import DTYPES, TensorSpec
 
 _COPY_BYTES = 4 << 20
+_FICLONE = 0x40049409  # Linux: share the blocks of another file until either changes
 
 
 def shard_name(position: int, count: int) -> str:
@@ -91,3 +98,85 @@ def index_of(folder: Path, shards: Sequence[str]) -> dict[str, Any]:
 
 def write_index(folder: Path, shards: Sequence[str]) -> None:
     write_json(folder / INDEX_FILE, index_of(folder, shards))
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    spec: TensorSpec
+    # Bytes to copy, or a way to compute the tensor. None leaves it to the tuner.
+    content: StoredTensor | Callable[[], torch.Tensor] | None = None
+
+    @classmethod
+    def copy_of(cls, tensor: StoredTensor) -> "Entry":
+        return cls(tensor.spec, tensor)
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    entries: Mapping[str, Entry]
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {name: entry.spec for name, entry in self.entries.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.spec.nbytes for entry in self.entries.values())
+
+    @property
+    def sources(self) -> set[Path]:
+        """The files that it copies bytes from."""
+        return {entry.content.shard for entry in self.entries.values() if isinstance(entry.content, StoredTensor)}
+
+    def is_in(self, folder: Path) -> bool:
+        """Whether the file is there, whole, and has these tensors."""
+        try:
+            return {name: tensor.spec for name, tensor in read_header(folder / self.name).items()} == self.specs
+        except InputError:
+            return False
+
+    def write(self, folder: Path, tuned: Mapping[str, torch.Tensor]) -> str:
+        """Write the announced tensors, so that one which `tuned` lacks is an error. Returns the checksum."""
+
+        def fetch(name: str) -> torch.Tensor | StoredTensor:
+            content = self.entries[name].content
+            return content() if callable(content) else content or tuned[name]
+
+        return stream_shard(folder / self.name, self.specs, fetch)
+
+
+def require_disk(wanted: Sequence[tuple[Path, int]]) -> None:
+    """Each folder is to take that many more bytes. Folders on one disk add up."""
+    by_disk: Counter[int] = Counter()
+    for folder, size in wanted:
+        by_disk[folder.stat().st_dev] += size
+    for folder, _ in wanted:
+        needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
+        if needed > free:
+            raise InputError(
+                f"This run needs {size_text(needed)} more on the disk of {folder}, and {size_text(free)} is free. "
+                "Free some space outside the output folder, or use another disk (-o, or HF_HOME for downloads)."
+            )
+
+
+def clone(original: Path, twin: Path) -> bool:
+    """Make a copy that shares the original's blocks until either changes. False if the file system cannot."""
+    try:
+        with original.open("rb") as source, replacing(twin) as copy:
+            fcntl.ioctl(copy.fileno(), _FICLONE, source.fileno())
+    except OSError:
+        return False
+    return True
+
+
+def hard_link(original: Path, twin: Path) -> bool:
+    """False if the file system cannot."""
+    try:
+        twin.parent.mkdir(parents=True, exist_ok=True)
+        twin.unlink(missing_ok=True)
+        os.link(original.resolve(), twin)  # the hub's cache holds symbolic links
+    except OSError:
+        return False
+    sync_folder(twin.parent)
+    return True

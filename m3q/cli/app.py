@@ -7,13 +7,12 @@ import typer
 from m3q import __version__
 from m3q.cli.convert import convert
 from m3q.cli.eval import evaluate
-from m3q.cli.inspect import inspect
-from m3q.cli.outcome import Command
 from m3q.cli.plan import plan
 from m3q.cli.quantize import quantize
 from m3q.cli.serve import serve
-from m3q.cli.verify import verify
-from m3q.configs.torchrun import torchrun_place
+from m3q.cli.terminal import Command
+from m3q.cli.verify import inspect, verify
+from m3q.configs.recipe import torchrun_place
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (plan, quantize, convert, evaluate, serve, verify, inspect):
@@ -34,8 +33,8 @@ def _options(
     ] = False,
 ) -> None:
     """Fit MiniMax mixture-of-experts checkpoints to the GPUs you own."""
-    if torchrun_place() and context.invoked_subcommand != "quantize":
-        context.fail(f"Only quantize runs on several ranks. Run `m3q {context.invoked_subcommand}` without torchrun.")
+    if torchrun_place() and context.invoked_subcommand not in ("quantize", "convert"):
+        context.fail(f"Run `m3q {context.invoked_subcommand}` without torchrun. Only quantize and convert use ranks.")
 
 
 def main() -> None:

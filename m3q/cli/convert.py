@@ -7,11 +7,10 @@ from typer import Option
 
 from m3q import api
 from m3q.cli import options
-from m3q.cli.outcome import Outcome, conclude
 from m3q.cli.summary import note_lines, size_lines
-from m3q.cli.terminal import Terminal
-from m3q.configs.conversion import Activations, Conversion, DenseFormat, Dialect, RouterDtype, Target
+from m3q.cli.terminal import Outcome, Terminal, conclude
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
+from m3q.configs.recipe import Activations, Conversion, DenseFormat, Dialect, RouterDtype, Target
 from m3q.configs.units import duration_text
 
 
@@ -36,6 +35,10 @@ def convert(
     effort: options.EffortFlag = None,
     device: options.Device = "auto",
     max_memory: options.MaxMemory = None,
+    devices: options.Devices = None,
+    max_disk: options.MaxDisk = None,
+    lora: options.Lora = None,
+    fresh: options.Fresh = False,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     as_json: options.JsonFlag = False,
@@ -44,9 +47,11 @@ def convert(
     """Write a checkpoint in a format that a server reads, and verify it. After an interruption, it goes on."""
     settings = options.flags_for(Conversion, locals())
 
-    def work(terminal: Terminal) -> Outcome:
+    def work(terminal: Terminal) -> Outcome | None:
         name = options.given_or_latest(checkpoint, terminal, prefer_unconverted=True)
         found = api.convert(name, output=output, overwrite=overwrite, progress=terminal, **settings)
+        if not found:
+            return None
         manifest = Manifest.load(Path(found["output"], MANIFEST_FILE))
         lines = [
             f"Finished {found['output']} in {duration_text(found['seconds'])}, verified when written.",
@@ -54,7 +59,7 @@ def convert(
             *size_lines(manifest),
             *note_lines(manifest, found["notes"]),
             f"Next: {found['next']}",
-            "(On several GPUs, use `m3q serve`, which adds the parallel sizes.)",
+            *([] if manifest.serving else ["(On several GPUs, use `m3q serve`, which adds the parallel sizes.)"]),
         ]
         return Outcome(found, "\n".join(lines))
 

@@ -7,9 +7,8 @@ from typer import Argument, Option
 
 from m3q import api
 from m3q.cli import options
-from m3q.cli.outcome import FAILED, Outcome, conclude
 from m3q.cli.summary import table_lines
-from m3q.cli.terminal import Terminal
+from m3q.cli.terminal import FAILED, Outcome, Terminal, conclude
 from m3q.configs.evaluation import Backend, Evaluation
 from m3q.configs.units import size_text
 

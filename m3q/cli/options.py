@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from m3q.cli.terminal import Terminal
-from m3q.configs.effort import Effort
-from m3q.configs.outputs import latest_output
-from m3q.configs.recipe import DEMO_MODEL
+from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Cache, Mix
+from m3q.configs.gpus import DEFAULT_UTILIZATION
+from m3q.configs.manifest import latest_output
+from m3q.configs.recipe import DEMO_MODEL, Effort
+
+at_full_size = partial(Option, rich_help_panel="At full size")
 
 Checkpoint = Annotated[
     str | None,
@@ -25,7 +30,7 @@ SourceName = Annotated[
 ]
 Calib = Annotated[
     list[str] | None,
-    Option(metavar="FILE|DATASET", help="Calibration data; may be repeated.", show_default="a broad mix"),
+    Option(metavar="FILE|DATASET", help="Calibration data, or builtin; may be repeated.", show_default="a broad mix"),
 ]
 Samples = Annotated[int | None, Option(help="Calibration windows.", show_default="by effort")]
 SeqLen = Annotated[int | None, Option(help="Tokens in a window.", show_default="by effort")]
@@ -34,10 +39,40 @@ EffortFlag = Annotated[
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 MaxMemory = Annotated[str | None, Option(help="Use no more of the device's memory, such as 16GiB.")]
+Devices = Annotated[str | None, at_full_size(help="Share the work between these GPUs, such as 0,1.")]
+MaxDisk = Annotated[str | None, at_full_size(help="Keep no more of a hub source on the disk, such as 100GB.")]
+Lora = Annotated[Path | None, Option(metavar="DIR", help="Merge this PEFT adapter into the weights.")]
+Fresh = Annotated[bool, Option("--fresh", help="Measure again, and keep no measurement for other budgets.")]
 Seed = Annotated[int, Option(help="For drawing calibration windows and tokens.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier m3q result, once the new one is complete.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 DebugFlag = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+_budget, _serving, _widths = (partial(Option, rich_help_panel=name) for name in ("Budget", "With --gpus", "Widths"))
+
+
+Bits = Annotated[float | None, _budget(help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8.")]
+Size = Annotated[str | None, _budget(help="Ceiling on the checkpoint's size, such as 170GB or 160GiB.")]
+GpusFlag = Annotated[str | None, _budget(help="What is to serve it: 2x96GB, 2xRTX-PRO-6000, 1xH200, or auto.")]
+PlanFlag = Annotated[Path | None, _budget(help="A plan file, with a budget, pinned widths or all of them.")]
+Context = Annotated[str | None, _serving(help="Tokens in a request, such as 40k.", show_default=str(DEFAULT_CONTEXT))]
+Concurrency = Annotated[int | None, _serving(help="Requests of that length at once.", show_default="1")]
+CacheFlag = Annotated[Cache | None, _serving(help="The type of the KV cache.", show_default="bf16")]
+IndexerCache = Annotated[Cache | None, _serving(help="The type of M3's indexer cache.", show_default="as --cache")]
+Utilization = Annotated[
+    float | None,
+    _serving(help="The share of each GPU's memory that vLLM may use.", show_default=str(DEFAULT_UTILIZATION)),
+]
+Vision = Annotated[bool, _serving("--vision", help="Leave room for M3's vision tower.")]
+DenseBits = Annotated[
+    int | None,
+    _widths(help="For attention, shared experts and dense MLPs; 16 leaves them.", show_default=str(DEFAULT_DENSE_BITS)),
+]
+GroupSize = Annotated[
+    int | None, _widths(help="Inputs that share a scale: 32, 64 or 128.", show_default=str(DEFAULT_GROUP_SIZE))
+]
+MixFlag = Annotated[
+    Mix | None, _widths(help="Choose widths for each expert, or one for each layer.", show_default="expert")
+]
 
 
 def given_or_demo(source: str | None, terminal: Terminal) -> str:

@@ -6,11 +6,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from m3q import api
-from m3q.cli import budget as flags
 from m3q.cli import options
-from m3q.cli.outcome import FAILED, Outcome, conclude
 from m3q.cli.summary import table_lines
-from m3q.cli.terminal import Terminal
+from m3q.cli.terminal import FAILED, Outcome, Terminal, conclude
 from m3q.configs.budget import Budget
 from m3q.configs.gpus import GIB
 from m3q.configs.units import duration_text, size_text
@@ -27,19 +25,19 @@ _SHARES = {
 
 def plan(
     source: options.SourceName = None,
-    bits: flags.Bits = None,
-    size: flags.Size = None,
-    gpus: flags.GpusFlag = None,
-    context: flags.Context = None,
-    concurrency: flags.Concurrency = None,
-    cache: flags.CacheFlag = None,
-    indexer_cache: flags.IndexerCache = None,
-    utilization: flags.Utilization = None,
-    vision: flags.Vision = False,
-    dense_bits: flags.DenseBits = None,
-    group_size: flags.GroupSize = None,
-    mix: flags.MixFlag = None,
-    plan: flags.PlanFlag = None,
+    bits: options.Bits = None,
+    size: options.Size = None,
+    gpus: options.GpusFlag = None,
+    context: options.Context = None,
+    concurrency: options.Concurrency = None,
+    cache: options.CacheFlag = None,
+    indexer_cache: options.IndexerCache = None,
+    utilization: options.Utilization = None,
+    vision: options.Vision = False,
+    dense_bits: options.DenseBits = None,
+    group_size: options.GroupSize = None,
+    mix: options.MixFlag = None,
+    plan: options.PlanFlag = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Write a plan file, to edit or to follow.")] = None,
     measurement: Annotated[
         Path | None, Option(help="A saved measurement.", show_default="that of an output of this model here")

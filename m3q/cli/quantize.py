@@ -1,39 +1,34 @@
 """`m3q quantize`: its flags and its summary."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from m3q import api
-from m3q.cli import budget as flags
 from m3q.cli import options
-from m3q.cli.outcome import Outcome, conclude
 from m3q.cli.summary import experts_line, note_lines, size_lines
-from m3q.cli.terminal import Terminal
+from m3q.cli.terminal import Outcome, Terminal, conclude
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.recipe import Engine, Recipe
 from m3q.configs.units import duration_text, size_text
 
-_scale = partial(Option, rich_help_panel="At full size")
-
 
 def quantize(
     source: options.SourceName = None,
-    bits: flags.Bits = None,
-    size: flags.Size = None,
-    gpus: flags.GpusFlag = None,
-    context: flags.Context = None,
-    concurrency: flags.Concurrency = None,
-    cache: flags.CacheFlag = None,
-    indexer_cache: flags.IndexerCache = None,
-    utilization: flags.Utilization = Recipe.utilization,
-    vision: flags.Vision = False,
-    dense_bits: flags.DenseBits = None,
-    group_size: flags.GroupSize = None,
-    mix: flags.MixFlag = None,
-    plan: flags.PlanFlag = None,
+    bits: options.Bits = None,
+    size: options.Size = None,
+    gpus: options.GpusFlag = None,
+    context: options.Context = None,
+    concurrency: options.Concurrency = None,
+    cache: options.CacheFlag = None,
+    indexer_cache: options.IndexerCache = None,
+    utilization: options.Utilization = Recipe.utilization,
+    vision: options.Vision = False,
+    dense_bits: options.DenseBits = None,
+    group_size: options.GroupSize = None,
+    mix: options.MixFlag = None,
+    plan: options.PlanFlag = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Output folder.", show_default="NAME-BITSbit")] = None,
     calib: options.Calib = None,
     samples: options.Samples = None,
@@ -41,14 +36,14 @@ def quantize(
     effort: options.EffortFlag = None,
     engine: Annotated[Engine, Option(help="Whose tuner rounds the weights.")] = Engine.M3Q,
     device: options.Device = "auto",
-    devices: Annotated[str | None, _scale(help="Share the work between these GPUs, such as 0,1.")] = None,
+    devices: options.Devices = None,
     max_memory: options.MaxMemory = None,
-    max_disk: Annotated[str | None, _scale(help="Keep no more of a hub source on the disk, such as 100GB.")] = None,
-    lora: Annotated[Path | None, Option(metavar="DIR", help="Merge this PEFT adapter into the weights.")] = None,
+    max_disk: options.MaxDisk = None,
+    lora: options.Lora = None,
     rehearse: Annotated[
-        bool, _scale("--rehearse", help="Try everything on the first layers, and forecast the run.")
+        bool, options.at_full_size("--rehearse", help="Try everything on the first layers, and forecast the run.")
     ] = False,
-    fresh: Annotated[bool, Option("--fresh", help="Measure again, and keep no measurement for other budgets.")] = False,
+    fresh: options.Fresh = False,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     as_json: options.JsonFlag = False,
@@ -73,7 +68,7 @@ def _summary(found: dict[str, Any]) -> list[str]:
         *size_lines(manifest),
         *note_lines(manifest),
         f"Next: {found['next']}",
-        "(Or `m3q serve` it as it is. Without m3q's plugin, vLLM misreads this folder.)",
+        "(Or `m3q serve` it as it is, with m3q installed beside vLLM.)",
     ]
 
 

@@ -12,9 +12,8 @@ from typer import Argument, Option
 
 from m3q import api
 from m3q.cli import options
-from m3q.cli.outcome import Outcome, conclude
-from m3q.cli.terminal import Terminal
-from m3q.configs.serve import Cache, ServeSettings
+from m3q.cli.terminal import Outcome, Terminal, conclude
+from m3q.configs.budget import Cache, ServeSettings
 from m3q.errors import InputError
 
 

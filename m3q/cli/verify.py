@@ -1,13 +1,16 @@
-"""`m3q verify`: its flags and its verdict."""
+"""`m3q verify` and `m3q inspect`: their flags and their output."""
 
+from itertools import groupby
+from types import SimpleNamespace
 from typing import Annotated
 
 from typer import Option
 
 from m3q import api
 from m3q.cli import options
-from m3q.cli.outcome import FAILED, Outcome, conclude
-from m3q.cli.terminal import Terminal
+from m3q.cli.summary import experts_line
+from m3q.cli.terminal import FAILED, Outcome, Terminal, conclude
+from m3q.configs.units import size_text
 
 _LINES_SHOWN = 40
 
@@ -41,3 +44,39 @@ def verify(
         return Outcome(found, "\n".join(lines), 0 if found["ok"] else FAILED)
 
     conclude(work, as_json=as_json, debug=debug)
+
+
+def inspect(
+    checkpoint: options.Checkpoint = None, as_json: options.JsonFlag = False, debug: options.DebugFlag = False
+) -> None:
+    """Show a checkpoint's family, layout, bytes by role and widths by layer, from its headers alone."""
+
+    def work(terminal: Terminal) -> Outcome:
+        found = api.inspect(options.given_or_latest(checkpoint, terminal))
+        return Outcome(found, "\n".join([found["checkpoint"], *_lines(SimpleNamespace(**found))]))
+
+    conclude(work, as_json=as_json, debug=debug)
+
+
+def _lines(found: SimpleNamespace) -> list[str]:
+    lines = [
+        f"  Family   {found.family}",
+        f"  Layout   {found.layout} names; {found.quant_method or 'no quantization_config'}",
+        experts_line(vars(found)),
+        f"  Size     {size_text(found.total_bytes)} in {found.tensors:,} tensors",
+        "",
+        f"  {'Role':<19}{'Size':>10}{'Share':>8}  Stored as",
+    ]
+    for role, size in found.bytes_by_role.items():
+        formats = ", ".join(found.formats_by_role.get(role, []))
+        lines.append(f"  {role:<19}{size_text(size):>10}{size / found.total_bytes:>8.1%}  {formats}".rstrip())
+    lines += ["", f"  {'Layers':<9}{'Dense bits':<12}{'Expert bits':<13}Share of expert weights at each width"]
+    for widths, alike in groupby(found.layers, key=lambda layer: SimpleNamespace(**found.layers[layer])):
+        first, *rest = alike
+        span, dense = f"{first}-{rest[-1]}" if rest else str(first), ", ".join(map(str, widths.dense_bits))
+        mean = f"{widths.expert_bits:.3f}" if widths.expert_bits else "none"
+        shares = "  ".join(f"{bits}: {share:.0%}" for bits, share in widths.widths.items())
+        lines.append(f"  {span:<9}{dense:<12}{mean:<13}{shares}".rstrip())
+    if found.problem_count:
+        lines += ["", f"{found.problem_count:,} weights are missing, unknown or misshapen. `m3q verify` names them."]
+    return lines

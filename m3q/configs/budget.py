@@ -1,17 +1,112 @@
-"""How large the user lets the model be, and what they have decided about its widths."""
+"""How large the user lets a model be, and how it is to be served."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
-from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
-from m3q.configs.serve import ServingBudget
-from m3q.configs.settings import Bytes
+from m3q.configs.gpus import Gpus
+from m3q.configs.plan import BIT_WIDTHS, GROUP_SIZES, UNQUANTIZED, choices_text
+from m3q.configs.settings import Bytes, Tokens, Words, settings_of
 from m3q.errors import InputError
 
+_MOST_REQUESTS = 2**16
 DEFAULT_DENSE_BITS = 8
 DEFAULT_GROUP_SIZE = 128
 DEFAULT_CONTEXT = 32_768
+
+
+class Cache(StrEnum):
+    AUTO = "auto"
+    BF16 = "bf16"
+    FP8 = "fp8"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingBudget:
+    """The GPUs that are to serve a model, and their load. None leaves a setting to a plan file, or to its default."""
+
+    gpus: str | None = None
+    context: Tokens | None = None
+    concurrency: int | None = None
+    cache: Cache | None = None
+    indexer_cache: Cache | None = None
+    utilization: float | None = None
+    vision: bool = False
+
+    def __post_init__(self) -> None:
+        if self.context is not None and self.context < 1:
+            raise InputError(f"--context is {self.context}. Give 1 or more.")
+        if self.concurrency is not None and not 1 <= self.concurrency <= _MOST_REQUESTS:
+            raise InputError(f"--concurrency is {self.concurrency}. Give 1 or more, up to {_MOST_REQUESTS:,}.")
+        if Cache.AUTO in self.caches:
+            raise InputError("A budget needs the caches' type. Give bf16 or fp8, and not auto.")
+        if self.utilization is not None and not 0 < self.utilization <= 1:
+            raise InputError(f"--utilization is {self.utilization}. Give a share of the GPUs' memory, such as 0.95.")
+
+    @classmethod
+    def stored(cls, entry: Any, where: str) -> "ServingBudget":
+        """Read a manifest's `serving`. Anyone may have written it, so only checked values reach a command."""
+        try:
+            if not isinstance(entry, dict | None):
+                raise InputError("It must be an object.")
+            budget = settings_of(cls, entry or {})
+            if budget.gpus is not None:
+                budget.require_usable_caches(Gpus.parse(budget.gpus))
+        except (InputError, OverflowError) as error:
+            raise InputError(
+                f'{where} is damaged, in its serving budget. {error!s:.300} Restore it, or set "serving" to null.'
+            ) from error
+        return budget
+
+    @property
+    def caches(self) -> tuple[Cache, Cache]:
+        """For keys and values, and for the indexer's keys."""
+        return self.cache or Cache.BF16, self.indexer_cache or self.cache or Cache.BF16
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The serving settings that are not left open."""
+        return {name: value for name in SERVING_FIELDS if (value := getattr(self, name))}
+
+    def to_json(self) -> dict[str, Any]:
+        settled = {"concurrency": self.concurrency or 1, "cache": self.caches[0].value}
+        return asdict(ServingBudget(**self.given)) | settled
+
+    def require_usable_caches(self, gpus: Gpus) -> None:
+        if Cache.FP8 in self.caches and not gpus.has_fp8:
+            flag = "--cache" if self.cache is Cache.FP8 else "--indexer-cache"
+            raise InputError(
+                f"{gpus.name} has no FP8 (its compute capability is {gpus.compute_capability}), so it cannot hold "
+                f"an FP8 cache. Use {flag} bf16."
+            )
+
+
+SERVING_FIELDS = tuple(field.name for field in fields(ServingBudget))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings:
+    gpus: str | None = None
+    cache: Cache = Cache.AUTO  # the budget's
+    bits: float | None = None
+    plan: Path | None = None
+    dense_bits: int | None = None
+    group_size: int | None = None
+    vllm_args: Words = ()
+
+    def __post_init__(self) -> None:
+        if self.gpus is not None and not self.gpus.strip(" 0"):
+            raise InputError(f"--gpus is {self.gpus!r}. Give a count, or GPUs such as 2x96GB.")
+        if (self.dense_bits or self.group_size) and self.bits is None and not self.plan:
+            raise InputError("--dense-bits and --group-size are for rounding on load. Add --bits or --plan.")
+
+    @property
+    def rounding(self) -> dict[str, Any]:
+        """The plugin's settings for rounding on load. There are none for a checkpoint that is served as it is."""
+        asked = {"bits": self.bits, "plan": self.plan and str(self.plan.resolve())}
+        asked |= {"dense_bits": self.dense_bits, "group_size": self.group_size}
+        return {key: value for key, value in asked.items() if value is not None}
 
 
 class Mix(StrEnum):
@@ -35,10 +130,12 @@ class Budget(ServingBudget):
             raise InputError(
                 "Say how small the model should be: --bits 3.2, --size 170GB, --gpus 2x96GB or --plan FILE."
             )
-        if self.bits is not None and not WIDTHS[0] <= self.bits <= WIDTHS[-1]:
-            raise InputError(f"--bits is {self.bits}. Give a number from {WIDTHS[0]} to {WIDTHS[-1]}, such as 3.2.")
+        if self.bits is not None and not BIT_WIDTHS[0] <= self.bits <= BIT_WIDTHS[-1]:
+            raise InputError(
+                f"--bits is {self.bits}. Give a number from {BIT_WIDTHS[0]} to {BIT_WIDTHS[-1]}, such as 3.2."
+            )
         for flag, value, choices in (
-            ("--dense-bits", self.dense_bits, (*WIDTHS, UNQUANTIZED)),
+            ("--dense-bits", self.dense_bits, (*BIT_WIDTHS, UNQUANTIZED)),
             ("--group-size", self.group_size, GROUP_SIZES),
         ):
             if value is not None and value not in choices:

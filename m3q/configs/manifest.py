@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from m3q import __version__
+from m3q.configs.budget import ServingBudget
 from m3q.configs.plan import LayerWidths, width_shares
-from m3q.configs.serve import ServingBudget
 from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
 from m3q.errors import InputError
 
@@ -136,3 +136,17 @@ def library_versions(*others: str) -> dict[str, str]:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions
+
+
+def latest_output(*, prefer_unconverted: bool = False) -> Path:
+    """The newest finished m3q output in the current folder, or else that folder itself if it is a checkpoint."""
+
+    def rank(manifest: Path) -> tuple[bool, int]:
+        return prefer_unconverted and Manifest.load(manifest).conversion is None, manifest.stat().st_mtime_ns
+
+    finished = [path for path in Path().glob(f"*/{MANIFEST_FILE}") if path.with_name("config.json").exists()]
+    if finished:
+        return max(finished, key=rank).parent
+    if Path("config.json").exists():
+        return Path()
+    raise InputError("No checkpoint was given, and this folder holds no finished m3q output. Name a folder or hub id.")

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from m3q.configs.scheme import WIDTHS
+from m3q.configs.plan import BIT_WIDTHS
 from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat, replacing
 from m3q.errors import InputError
 
@@ -15,7 +15,7 @@ MEASUREMENT_FORMAT = StoredFormat("m3q-measurement", 1, MAX_JSON_VALUES)
 
 @dataclass(frozen=True)
 class LayerCosts:
-    """One row for each expert. A cost is the predicted KL in nats a token, for each of `WIDTHS`."""
+    """One row for each expert. A cost is the predicted KL in nats a token, for each of `BIT_WIDTHS`."""
 
     tokens: list[int]
     gate_up: list[list[float]]
@@ -25,7 +25,7 @@ class LayerCosts:
     def is_whole(self) -> bool:
         rows = self.gate_up + self.down
         return len(self.tokens) == len(self.gate_up) == len(self.down) and all(
-            len(row) == len(WIDTHS) and all(map(math.isfinite, row)) for row in rows
+            len(row) == len(BIT_WIDTHS) and all(map(math.isfinite, row)) for row in rows
         )
 
 
@@ -36,7 +36,7 @@ class Measurement:
 
     def encode(self) -> bytes:
         layers = {str(index): asdict(costs) for index, costs in sorted(self.layers.items())}
-        return MEASUREMENT_FORMAT.encode({"made_from": self.made_from, "widths": WIDTHS, "layers": layers})
+        return MEASUREMENT_FORMAT.encode({"made_from": self.made_from, "widths": BIT_WIDTHS, "layers": layers})
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:

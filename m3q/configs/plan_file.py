@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import pyjson5
 
-from m3q.configs.budget import Mix
-from m3q.configs.plan import PLAN_FORMAT, LayerWidths
-from m3q.configs.scheme import GROUP_SIZES, UNQUANTIZED, WIDTHS, choices_text
-from m3q.configs.serve import SERVING_FIELDS, Cache, ServingBudget
+from m3q.configs.budget import SERVING_FIELDS, Cache, Mix, ServingBudget
+from m3q.configs.plan import BIT_WIDTHS, GROUP_SIZES, PLAN_FORMAT, UNQUANTIZED, LayerWidths, choices_text
 from m3q.configs.settings import settings_of
 from m3q.configs.stored import MAX_NESTING, require_fetched, require_small, too_deep
 from m3q.errors import InputError
@@ -22,7 +20,7 @@ MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
 MAX_PINS = 50_000  # M2 has 31,744 widths to pin
 DENSE_ROLES = ("attention", "shared_expert", "dense_mlp")
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
-_DENSE_WIDTHS = (*WIDTHS, UNQUANTIZED)
+_DENSE_WIDTHS = (*BIT_WIDTHS, UNQUANTIZED)
 _KEYS = ("format", "version", "bits", "group_size", "dense_bits", "mix", "pins", "layers", "serving")
 _RUN = re.compile(r"\s*(\d{1,6})(?:\.0)?\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
 # The tokens of valid JSON5 that show which keys an object has: strings, comments, braces, colons and bare words.
@@ -121,11 +119,11 @@ class _PinReader:
         entry = entry if isinstance(entry, dict) else dict.fromkeys(LayerWidths._fields, entry)
         for part, given in _fields(entry, LayerWidths._fields, where).items():
             if not isinstance(given, list):
-                yield _Pin(part, layers, self.experts, _choice(given, WIDTHS, f"{where}, {part}"))
+                yield _Pin(part, layers, self.experts, _choice(given, BIT_WIDTHS, f"{where}, {part}"))
                 continue
             if len(given) != self.count:
                 raise InputError(f"{where}, {part} has {len(given)} widths. Give {self.count}, or one number for all.")
-            widths = [_choice(width, WIDTHS, f"{where}, {part}") for width in given]
+            widths = [_choice(width, BIT_WIDTHS, f"{where}, {part}") for width in given]
             for bits in set(widths):
                 yield _Pin(part, layers, _mask(n for n, width in enumerate(widths) if width == bits), bits)
 
@@ -135,7 +133,7 @@ class _PinReader:
         if role in _EXPERT_ROLES:
             layers = _numbers(pin.get("layers"), self.moe_layers, f"{where}, layers")
             experts = _numbers(pin.get("experts"), self.experts, f"{where}, experts")
-            bits = _choice(pin.get("bits"), WIDTHS, f"{where}, bits")
+            bits = _choice(pin.get("bits"), BIT_WIDTHS, f"{where}, bits")
             return [_Pin(part, layers, experts, bits) for part in _EXPERT_ROLES[role]]
         if role in self.dense_layers and "experts" not in pin:
             layers = _numbers(pin.get("layers"), self.dense_layers[role], f"{where}, layers")
@@ -241,8 +239,10 @@ def _serving(entry: Any, where: str) -> ServingBudget:
 
 
 def _mean(value: Any, where: str) -> float | None:
-    if value is not None and not WIDTHS[0] <= (_number(value) or 0) <= WIDTHS[-1]:
-        raise InputError(f"{where} has {value!r:.40}. Give a number from {WIDTHS[0]} to {WIDTHS[-1]}, such as 3.2.")
+    if value is not None and not BIT_WIDTHS[0] <= (_number(value) or 0) <= BIT_WIDTHS[-1]:
+        raise InputError(
+            f"{where} has {value!r:.40}. Give a number from {BIT_WIDTHS[0]} to {BIT_WIDTHS[-1]}, such as 3.2."
+        )
     return _number(value)
 
 

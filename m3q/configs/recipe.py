@@ -1,19 +1,93 @@
-"""What the user asks of `quantize`."""
+"""What the user asks of `quantize` and `convert`, and how much data and work each `--effort` spends."""
 
+import os
 import re
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 from m3q.configs.budget import Budget
-from m3q.configs.effort import Effort
 from m3q.configs.settings import Bytes
-from m3q.configs.torchrun import torchrun_place
 from m3q.configs.units import size_text
 from m3q.errors import InputError
 
+_CPU_STEP_DIVISOR = 12
 DEMO_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class Place(NamedTuple):
+    rank: int
+    local_rank: int
+    local_world_size: int  # the ranks on this machine
+    attempt: int
+
+
+def torchrun_place() -> Place | None:
+    """None for a process on its own. Schedulers set WORLD_SIZE too, so that alone is not believed."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return None
+    names = "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"
+    return Place(*(int(os.environ[name]) for name in names))
+
+
+def is_follower() -> bool:
+    return bool((place := torchrun_place()) and place.rank)
+
+
+class Effort(StrEnum):
+    RTN = "rtn"
+    FAST = "fast"
+    STANDARD = "standard"
+    BEST = "best"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    scale_candidates: int
+    row_blocks: int  # error is fed from one block of rows to the next, but not inside a block
+    steps: int  # of sign-gradient descent
+    batch_tokens: int  # for each expert and step
+    corrects_drift: bool = True  # which takes a pass through the source beside the quantized one
+
+    def steps_on(self, device_type: str) -> int:
+        """Descent is a fifth of the work on a GPU, and would be most of it on a CPU, for a gain of a few percent."""
+        return self.steps if device_type == "cuda" else max(self.steps // _CPU_STEP_DIVISOR, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    samples: int
+    seq_len: int
+    measured_windows: int  # the backward pass keeps every layer's input on disk, so it takes only the first few
+    tuning: Tuning | None  # None is plain rounding
+    auto_round_steps: int = 0  # for --engine auto-round, which starts from plain rounding and so needs more
+
+
+PRESETS = {
+    Effort.RTN: Preset(samples=16, seq_len=512, measured_windows=16, tuning=None),
+    Effort.FAST: Preset(
+        samples=12,
+        seq_len=512,
+        measured_windows=6,
+        tuning=Tuning(scale_candidates=8, row_blocks=4, steps=24, batch_tokens=256, corrects_drift=False),
+        auto_round_steps=50,
+    ),
+    Effort.STANDARD: Preset(
+        samples=128,
+        seq_len=2048,
+        measured_windows=64,
+        tuning=Tuning(scale_candidates=18, row_blocks=16, steps=48, batch_tokens=512),
+        auto_round_steps=200,
+    ),
+    Effort.BEST: Preset(
+        samples=256,
+        seq_len=2048,
+        measured_windows=128,
+        tuning=Tuning(scale_candidates=32, row_blocks=32, steps=192, batch_tokens=1024),
+        auto_round_steps=1000,
+    ),
+}
 
 
 class Engine(StrEnum):
@@ -44,6 +118,10 @@ class TuningRecipe:
     device: str = "auto"
     max_memory: Bytes | None = None  # of the device
     seed: int = 0
+    lora: Path | None = None
+    devices: Annotated[tuple[str, ...], _parse_devices] = ()  # one for each rank on this machine
+    max_disk: Bytes | None = None  # for the weights of a source on the hub
+    fresh: bool = False  # no cached measurement is used or kept
 
     def __post_init__(self) -> None:
         for flag, value, least in (("--samples", self.samples, 1), ("--seq-len", self.seq_len, 2)):
@@ -51,32 +129,15 @@ class TuningRecipe:
                 raise InputError(f"{flag} is {value}. Give {least} or more.")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"--seed is {self.seed}. Give a whole number from 0 to {2**32 - 1}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe(TuningRecipe, Budget):
-    engine: Engine = Engine.M3Q
-    lora: Path | None = None
-    devices: Annotated[tuple[str, ...], _parse_devices] = ()  # one for each rank on this machine
-    max_disk: Bytes | None = None  # for the weights of a source on the hub
-    fresh: bool = False  # no cached measurement is used or kept
-
-    def __post_init__(self) -> None:
-        TuningRecipe.__post_init__(self)
-        Budget.__post_init__(self)
-        if self.engine is Engine.AUTO_ROUND and self.effort is Effort.RTN:
-            raise InputError("--effort rtn tunes nothing, so --engine auto-round has no work. Drop one of them.")
         if self.devices and self.device != "auto":
             raise InputError("--device and --devices both say where to run. Drop one of them.")
         place = torchrun_place()
-        if place and self.devices and len(self.devices) != place.neighbours:
+        if place and self.devices and len(self.devices) != place.local_world_size:
             raise InputError(
-                f"--devices names {len(self.devices)}, and torchrun started {place.neighbours} ranks here."
+                f"--devices names {len(self.devices)}, and torchrun started {place.local_world_size} ranks here."
             )
         if len({name == "cpu" for name in self.devices}) > 1:
             raise InputError("--devices mixes the CPU with GPUs, which would wait for it. Name one kind.")
-        if self.engine is Engine.AUTO_ROUND and (place or self.devices[1:]):
-            raise InputError("--engine auto-round tunes a whole layer on one device. Use one, or --engine m3q.")
 
     @property
     def own_device(self) -> str:
@@ -85,7 +146,20 @@ class Recipe(TuningRecipe, Budget):
 
     @property
     def ranks_here(self) -> int:
-        return place.neighbours if (place := torchrun_place()) else len(self.devices) or 1
+        return place.local_world_size if (place := torchrun_place()) else len(self.devices) or 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(TuningRecipe, Budget):
+    engine: Engine = Engine.M3Q
+
+    def __post_init__(self) -> None:
+        TuningRecipe.__post_init__(self)
+        Budget.__post_init__(self)
+        if self.engine is Engine.AUTO_ROUND and self.effort is Effort.RTN:
+            raise InputError("--effort rtn tunes nothing, so --engine auto-round has no work. Drop one of them.")
+        if self.engine is Engine.AUTO_ROUND and (torchrun_place() or self.devices[1:]):
+            raise InputError("--engine auto-round tunes a whole layer on one device. Use one, or --engine m3q.")
 
     @property
     def label(self) -> str:
@@ -94,3 +168,85 @@ class Recipe(TuningRecipe, Budget):
             return f"{self.bits:g}bit"
         limit = self.gpus or (size_text(self.size) if self.size else "planned")
         return re.sub(r"[^\w.-]", "", limit.replace("×", "x").replace("*", "x"))
+
+
+class Target(StrEnum):
+    VLLM_NATIVE = "vllm-native"
+    NVFP4 = "nvfp4"
+    MXFP4 = "mxfp4"
+    BF16 = "bf16"
+
+
+class Dialect(StrEnum):
+    MODELOPT = "modelopt"
+    COMPRESSED_TENSORS = "compressed-tensors"
+
+
+class Activations(StrEnum):
+    FP4 = "fp4"
+    BF16 = "bf16"
+
+
+class DenseFormat(StrEnum):
+    BF16 = "bf16"
+    MXFP8 = "mxfp8"
+
+
+class RouterDtype(StrEnum):
+    SOURCE = "source"
+    BF16 = "bf16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion(TuningRecipe):
+    target: Target
+    dialect: Dialect | None = None
+    activations: Activations | None = None
+    dense_format: DenseFormat = DenseFormat.BF16
+    router_dtype: RouterDtype = RouterDtype.SOURCE
+    text_only: bool = False
+    link: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for_fp4 = {
+            "--dialect": self.dialect,
+            "--activations": self.activations,
+            "--dense-format": self.dense_format is not DenseFormat.BF16,
+            "--router-dtype": self.router_dtype is not RouterDtype.SOURCE,
+            "--lora": self.lora,
+            "--devices": self.devices,
+            "--max-disk": self.max_disk,
+            "torchrun": torchrun_place(),
+        }
+        if not self.rounds and (flag := next((flag for flag, given in for_fp4.items() if given), None)):
+            raise InputError(f"{flag} is for nvfp4 and mxfp4, and --target {self.target} rounds nothing. Drop it.")
+        if self.target is Target.MXFP4 and self.dialect is Dialect.MODELOPT:
+            raise InputError("vLLM reads MXFP4 experts in the compressed-tensors dialect only. Drop --dialect.")
+        if self.target is Target.BF16 and self.text_only:
+            raise InputError("--text-only writes vLLM's own class, and --target bf16 is for transformers. Drop one.")
+
+    @property
+    def rounds(self) -> bool:
+        return self.target in (Target.NVFP4, Target.MXFP4)
+
+    @property
+    def chosen_dialect(self) -> Dialect:
+        return self.dialect or (Dialect.MODELOPT if self.target is Target.NVFP4 else Dialect.COMPRESSED_TENSORS)
+
+    @property
+    def rounds_activations(self) -> bool:
+        """NVFP4 does by default, as NVIDIA's checkpoints do, unless there is to be no data for its input scales."""
+        if self.activations:
+            return self.activations is Activations.FP4
+        return self.target is Target.NVFP4 and (self.effort is not Effort.RTN or bool(self.calib))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """This recipe's share of what decides the output's bytes."""
+        settings: dict[str, Any] = {"target": self.target.value, "text_only": self.text_only}
+        if self.rounds:
+            settings["dialect"] = self.chosen_dialect.value
+            settings["activations"] = (Activations.FP4 if self.rounds_activations else Activations.BF16).value
+            settings |= {"dense_format": self.dense_format.value, "router_dtype": self.router_dtype.value}
+        return settings

@@ -7,8 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
-from m3q.configs.paths import user_path
-from m3q.configs.units import parse_count, parse_size
+from m3q.configs.units import parse_count, parse_size, user_path
 from m3q.errors import InputError
 
 

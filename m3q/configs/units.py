@@ -1,6 +1,8 @@
-"""Sizes and durations as people read and type them."""
+"""Sizes, counts, durations and paths, as people read and type them."""
 
+import os
 import re
+from pathlib import Path
 
 from m3q.errors import InputError
 
@@ -46,3 +48,12 @@ def duration_text(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60:02d} min"
     return f"{minutes} min {rest:02d} s" if minutes else f"{rest} s"
+
+
+def user_path(text: str | Path) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on an unknown ~user)
+
+
+def cache_home() -> Path:
+    """For results that can be made again, and that later runs may reuse."""
+    return user_path(os.environ.get("M3Q_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "m3q"))

@@ -1,199 +1,169 @@
-"""`--target nvfp4` and `mxfp4`: the experts go through the tuner, and the rest is kept or rounded to MXFP8."""
+"""`--target nvfp4` and `mxfp4`: the pipeline quantizes the experts, and the rest is kept or rounded to MXFP8."""
 
-import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from m3q.checkpoint.shards import Entry, Shard
-from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import Identity, WorkFolder
-from m3q.configs.conversion import Conversion, DenseFormat, Dialect, RouterDtype, Target
-from m3q.configs.effort import Effort
+from m3q.checkpoint.source import Source, source_named_by
+from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.writer import Entry
+from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
-from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, PLAIN, Scheme
-from m3q.convert.copying import Twins
-from m3q.convert.decoded import layer_shards
-from m3q.convert.draft import Draft, Naming, specs_of
-from m3q.convert.repack import rows_of
-from m3q.convert.watching import input_scales, round_router
+from m3q.configs.recipe import Conversion, DenseFormat, Dialect, Effort, RouterDtype
+from m3q.convert.naming import Naming
+from m3q.convert.repack import recoded
+from m3q.convert.result import OWN_FILES, Converted, inherited_faults, require_servable
 from m3q.errors import InputError
-from m3q.formats import nvfp4
-from m3q.formats.fp4 import Fp4Weight
-from m3q.formats.mxfp4 import Mxfp4
-from m3q.formats.mxfp8 import Mxfp8
-from m3q.formats.nvfp4 import Nvfp4
-from m3q.formats.spec import Shape, TensorSpec
+from m3q.formats.base import Scheme, TensorSpec
+from m3q.formats.table import PLAIN, format_named
 from m3q.models.dialects import compressed_tensors, modelopt
-from m3q.models.layer import Dispatch, Expert, Layer
-from m3q.models.roles import DOWN, GATE, GATE_UP, MXFP8_KINDS, UP, Kind, Role
-from m3q.models.stream import StreamedModel
-from m3q.models.survey import Survey
-from m3q.tuning.device import limited_memory
-from m3q.tuning.grids import Rounded
-from m3q.tuning.job import TuningJob
-from m3q.tuning.measure import measure
-from m3q.tuning.passes import Report, Tensors, TuningPass
-from m3q.tuning.resources import require_room
-from m3q.tuning.task import LayerTask
-from m3q.tuning.team_store import TeamStore
+from m3q.models.index import ModelIndex
+from m3q.models.model import Model
+from m3q.models.roles import MXFP8_KINDS, Kind, Role
+from m3q.models.sizes import Blueprint, Build
+from m3q.quantize import pipeline
+from m3q.quantize.job import Job
+from m3q.quantize.output import Matrix, Output, OutputLayout, Report
+from m3q.quantize.sensitivity import Costs
 
-_ROW_MULTIPLE = 32  # for the tuner's blocks of rows
+_ERRORS_ADD_UP = (
+    "The input is already quantized, and no original was found, so the errors of both roundings add up. "
+    "Convert the unquantized model if you can."
+)
+
+
+def convert_to_fp4(name: str, conversion: Conversion, folder: Path, overwrite: bool, progress: Progress) -> Manifest:
+    with pipeline.leading() as ranks, WorkFolder.locked(folder) as work:
+        target = Fp4Target.prepare(work.locate(name), conversion, work, progress)
+        return pipeline.run(target.job, target, target.output, ranks, overwrite, progress)
 
 
 @dataclass(frozen=True)
-class Fp4Job:
+class Fp4Target:
     conversion: Conversion
-    tuning: TuningJob
+    experts: Scheme
+    dense: Scheme
     keeps_codes: bool  # the source's experts are in the target's format already
+    job: Job
+    output: Output
+    given: Manifest | None
+    notes: list[str]
+    progress: Progress
+    own_files = OWN_FILES
 
     @classmethod
-    def prepare(
-        cls, source: Source, survey: Survey, conversion: Conversion, work: WorkFolder, progress: Progress
-    ) -> "Fp4Job":
-        keeps_codes = not source.adapter and all(stored.scheme == conversion.scheme for stored in survey.experts)
+    def prepare(cls, given: Source, conversion: Conversion, work: WorkFolder, progress: Progress) -> "Fp4Target":
+        manifest = Manifest.of(given.folder)
+        if manifest and manifest.settings.get("text_only"):
+            conversion = replace(conversion, text_only=True)  # the original must not bring the tower back
+        source = _original_of(given, manifest, work, progress)
+        holder = given if given.is_complete() else source  # the user may have mended its template
+        if conversion.lora and source.adapter:
+            raise InputError(f"{given.name} has an adapter merged in, and m3q merges only one. Drop --lora.")
+        if conversion.lora:
+            source, holder = (each.with_adapter(conversion.lora) for each in (source, holder))
+        index, earlier = ModelIndex.open(source), Manifest.of(source.folder)
+        index.inventory.require_sound()
+        output = Output.of(work, source, index, holder=holder)
+
+        experts = format_named(conversion.target, conversion.chosen_dialect).scheme()
+        dense = PLAIN if conversion.dense_format is DenseFormat.BF16 else format_named(conversion.dense_format).scheme()
+        _require_whole_blocks(index, experts, dense)
+        keeps_codes = not source.adapter and all(experts.format.holds(experts, each.scheme) for each in index.experts)
         if keeps_codes:
-            progress.say(f"The experts are {conversion.scheme} already, so their codes are kept as they are.")
-        recipe = replace(conversion, effort=Effort.RTN) if keeps_codes else conversion
-        is_watched = conversion.has_input_scales or conversion.router_dtype is RouterDtype.BF16
-        return cls(conversion, TuningJob.prepare(source, recipe, work, progress, is_watched=is_watched), keeps_codes)
-
-    @property
-    def scheme(self) -> Scheme:
-        return NVFP4 if self.conversion.target is Target.NVFP4 else MXFP4
-
-    @property
-    def storage(self) -> Nvfp4 | Mxfp4:
-        if self.scheme == MXFP4:
-            return Mxfp4()
-        return nvfp4.MODELOPT if self.conversion.chosen_dialect is Dialect.MODELOPT else nvfp4.COMPRESSED_TENSORS
-
-    def is_mxfp8(self, role: Role, shape: Shape) -> bool:
-        return self.conversion.dense_format is DenseFormat.MXFP8 and role.kind in MXFP8_KINDS and len(shape) == 2
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.tuning.settings
-
-    def describe_calibration(self) -> dict[str, Any] | None:
-        return self.tuning.describe_calibration()
-
-    def draft(self, naming: Naming) -> Draft:
-        return Fp4Output(self, naming).draft()
-
-    def write(self, naming: Naming, draft: Draft, twins: Twins, work: WorkFolder, progress: Progress) -> list[Report]:
-        return Fp4Output(self, naming).write(work, progress)
-
-    def require_feasible(self, work: WorkFolder, run: Identity) -> None:
-        total = 0
-        for role, shape in self.tuning.architecture.shapes().items():
-            scheme = self.scheme if role.kind is Kind.EXPERT else MXFP8 if self.is_mxfp8(role, shape) else None
-            if scheme and (shape[1] % scheme.group_size or shape[0] % _ROW_MULTIPLE):
-                raise InputError(
-                    f"The {role.kind} {role.part} matrix of layer {role.layer} is {shape[0]} × {shape[1]}, and "
-                    f"{scheme} needs multiples of {_ROW_MULTIPLE} × {scheme.group_size}. Choose another target."
-                )
-            total += round(math.prod(shape) * (scheme.bits / 8 + 1 / scheme.group_size if scheme else 2))
-        require_room(self.tuning, self.tuning.measured_windows(for_widths=False), total, work, run)
-
-
-@dataclass(frozen=True)
-class Fp4Output:
-    job: Fp4Job
-    naming: Naming
-
-    @cached_property
-    def shards(self) -> dict[int | None, Shard]:
-        return layer_shards(self.naming, self.naming.roles, self._parts)
-
-    def draft(self) -> Draft:
-        conversion, shards = self.job.conversion, list(self.shards.values())
-        survey = Survey.of(self.naming.config(), specs_of(shards))
-        if conversion.chosen_dialect is Dialect.MODELOPT:
-            section = modelopt.write(survey)
-        else:
-            section = compressed_tensors.write(survey, mxfp4_activations=conversion.rounds_activations)
-        why = (
-            f"{self.job.scheme}, {'W4A4' if conversion.rounds_activations else 'W4A16'}, in the "
-            f"{conversion.chosen_dialect} dialect, which vLLM serves with no plugin"
+            progress.say(f"The experts are {conversion.target.upper()} already, so their codes are kept as they are.")
+        notes = inherited_faults(output, progress)
+        if (index.is_coarse or (earlier and earlier.is_rounded)) and not keeps_codes:
+            progress.say(f"warning: {_ERRORS_ADD_UP}")
+            notes.insert(0, _ERRORS_ADD_UP)
+        job = Job.prepare(
+            output,
+            replace(conversion, effort=Effort.RTN) if keeps_codes else conversion,
+            progress,
+            measures_input_scales=conversion.rounds_activations and bool(experts.format.input_scale_suffix),
+            rounds_routers=conversion.router_dtype is RouterDtype.BF16,
         )
-        left_out = self.naming.left_out(self.naming.model.inventory.activation_scales)
-        return Draft(shards, self.naming.config(section), left_out, why)
+        output = output.with_settings(conversion.settings | job.settings, manifest.serving if manifest else None)
+        return cls(conversion, experts, dense, keeps_codes, job, output, manifest, notes, progress)
 
-    def write(self, work: WorkFolder, progress: Progress) -> list[Report]:
-        tuning = self.job.tuning
-        stream = StreamedModel(self.naming.model, tuning.windows.shape[1], tuning.device)
-        tuning.remember_windows(work)
-        if not work.has_shard(self.shards[None]):
-            work.stage_shard(self.shards[None], {})
-        with limited_memory(tuning.device, tuning.recipe.max_memory), work.inputs.hashing_in_background():
-            if len(windows := tuning.measured_windows(for_widths=False)):
-                measure(stream, windows, None, tuning.recipe.seed, TeamStore(work), progress)
-                work.confirm_inputs()
-            tuning_pass = TuningPass(tuning, stream, TeamStore(work), progress)
-            return tuning_pass.run(self.shards, partial(self._convert_layer, tuning_pass))
+    @property
+    def total_bytes(self) -> int:
+        model = Blueprint.indexed(self.output.index)
+        return Build.uniform(model, self.experts, dict.fromkeys(MXFP8_KINDS, self.dense)).total_bytes
 
-    def _parts(self, role: Role) -> dict[str, Entry]:
-        model, shape = self.naming.model, self.naming.model.shape(role)
+    def draft(self, model: Model) -> OutputLayout:
+        layout, kept_from = self.layout(model, {}), (self.output.index, model) if self.keeps_codes else None
+        require_servable(layout, self.conversion.target, self.progress, kept_from)
+        return layout
+
+    def layout(self, model: Model, costs: Costs) -> OutputLayout:
+        conversion, naming = self.conversion, Naming(model, self.conversion.text_only)
+        experts = (role for role in naming.roles if role.kind is Kind.EXPERT)
+        layout = OutputLayout(
+            naming.shards(naming.roles, partial(self._parts, model)),
+            naming.config(),
+            naming.left_out(model.inventory.activation_scales),
+            f"{conversion.target.upper()}, {'W4A4' if conversion.rounds_activations else 'W4A16'}, in the "
+            f"{conversion.chosen_dialect} dialect, which vLLM serves with no plugin",
+            self.notes,
+            {role: Matrix(naming.family.name_of(role), self.experts) for role in experts},
+        )
+        if conversion.chosen_dialect is Dialect.MODELOPT:
+            section = modelopt.write(layout.index)
+        else:
+            section = compressed_tensors.write(layout.index, rounds_inputs=conversion.rounds_activations)
+        return replace(layout, config=naming.config(section))
+
+    def publish(self, layout: OutputLayout, costs: Costs, reports: list[Report]) -> Manifest:
+        if self.keeps_codes:  # the engine's rounding served only to carry the activations
+            reports = [{key: value for key, value in each.items() if key != "weight_error"} for each in reports]
+        calibration = self.job.calibration.describe() if self.job.calibration else None
+        return Converted(self.output, self.given, layout, reports, calibration).publish(self.progress)
+
+    def _parts(self, model: Model, role: Role) -> dict[str, Entry]:
+        """By suffix. An entry with no content is left to the pipeline."""
+        shape, scheme = model.shape(role), self.experts
         if role.kind is Kind.EXPERT:
-            return self._expert_parts(role, shape)
-        if self.job.is_mxfp8(role, shape):
-            layout = Mxfp8().layout(shape, {})
-            return {suffix: Entry(spec, partial(self._mxfp8_part, role, suffix)) for suffix, spec in layout.items()}
-        if role.kind is Kind.ROUTER and role.part == "weight" and self.job.conversion.router_dtype is RouterDtype.BF16:
+            parts = {suffix: Entry(spec) for suffix, spec in scheme.layout(shape).items()}
+            if self.keeps_codes:
+                parts = {suffix: entry for suffix, entry in recoded(model, role, scheme).items() if suffix in parts}
+            if self.job.measures_input_scales:
+                spec = TensorSpec.of(scheme.format.input_scale(torch.ones(())))
+                parts[str(scheme.format.input_scale_suffix)] = Entry(spec)
+            return parts
+        if self.dense != PLAIN and role.kind in MXFP8_KINDS and len(shape) == 2:
+            layout = self.dense.layout(shape)
+            return {key: Entry(spec, partial(self._dense_part, model, role, key)) for key, spec in layout.items()}
+        if role.kind is Kind.ROUTER and role.part == "weight" and self.job.rounds_routers:
             return {"weight": Entry(TensorSpec("BF16", shape), lambda: model.weight(role).bfloat16())}
         return {"weight": model.unquantized(role)}
 
-    def _mxfp8_part(self, role: Role, suffix: str) -> torch.Tensor:
-        return Mxfp8().round_to_nearest(self.naming.model.weight(role, self.job.tuning.device))[suffix]
-
-    def _expert_parts(self, role: Role, shape: Shape) -> dict[str, Entry]:
-        storage, model = self.job.storage, self.naming.model
-        parts = {suffix: Entry(spec) for suffix, spec in storage.layout(shape, {}).items()}
-        if self.job.keeps_codes:
-            kept, stored = rows_of(model, role), model.stored(role)
-            parts["weight_scale"] = kept["weight_scale"]
-            if isinstance(storage, Nvfp4) and isinstance(before := stored.storage, Nvfp4):
-                overall = partial(model.checkpoint.read, stored.tensors[before.global_scale])
-                parts[storage.codes] = kept[before.codes]
-                parts[storage.global_scale] = Entry(storage.scalar, lambda: storage.translated(overall(), before))
-            else:
-                parts["weight_packed"] = kept["weight_packed"]
-        if isinstance(storage, Nvfp4) and self.job.conversion.has_input_scales:
-            parts[storage.input_scale] = Entry(storage.scalar)
-        return parts
-
-    def _convert_layer(self, tuning_pass: TuningPass, layer: Layer, hidden: Tensors) -> tuple[Tensors, Report]:
-        job, storage, made = self.job, self.job.storage, {}
-
-        def add(role: Role, parts: Tensors) -> None:
-            made.update({self.naming.family.tensor_name(role, suffix): part.cpu() for suffix, part in parts.items()})
-
-        def emit(role: Role, weight: Rounded) -> None:
-            assert isinstance(weight, Fp4Weight)
-            parts = _parts_of(role.part)
-            for part, matrix in zip(parts, weight.split(len(weight.packed) // len(parts)), strict=True):
-                add(role._replace(part=part), storage.encode(matrix))
-
-        def watch(dispatch: Dispatch, number: int, expert: Expert) -> None:
-            assert isinstance(storage, Nvfp4)
-            for fused, scale in input_scales(dispatch, number, expert, layer.architecture.activation).items():
-                for part in _parts_of(fused):
-                    add(Role(Kind.EXPERT, part, layer.index, number), {storage.input_scale: storage.stored(scale)})
-
-        rounds_router = layer.has_experts and job.conversion.router_dtype is RouterDtype.BF16
-        routing = round_router(layer, hidden["quantized"]) if rounds_router else {}
-        watcher = watch if job.conversion.has_input_scales else None
-        task = LayerTask(
-            layer, lambda role: job.scheme if role.kind is Kind.EXPERT else PLAIN, emit, job.conversion.seed, watcher
-        )
-        report = tuning_pass.run_engine(task, hidden)
-        if job.keeps_codes:  # the engine's rounding served only to carry the activations
-            report.pop("weight_error", None)
-        return made, report | routing
+    def _dense_part(self, model: Model, role: Role, suffix: str) -> torch.Tensor:
+        format = self.dense.format
+        return format.encode(format.round_to_nearest(model.weight(role, self.job.device), self.dense))[suffix]
 
 
-def _parts_of(fused: str) -> tuple[str, ...]:
-    return (GATE, UP) if fused == GATE_UP else (DOWN,)
+def _original_of(given: Source, manifest: Manifest | None, work: WorkFolder, progress: Progress) -> Source:
+    """Rounding a rounded checkpoint adds the errors up, so start from its original where that is to be had."""
+    if not manifest or not manifest.is_rounded:
+        return given
+    try:
+        original = source_named_by(manifest, work.locate)
+    except InputError as error:
+        progress.say(str(error))
+        return given
+    progress.say(f"{given.name} is already quantized, so this starts from its original, {original.name}.")
+    return original
+
+
+def _require_whole_blocks(index: ModelIndex, experts: Scheme, dense: Scheme) -> None:
+    for role, shape in index.architecture.shapes().items():
+        scheme = experts if role.kind is Kind.EXPERT else dense if role.kind in MXFP8_KINDS else PLAIN
+        rows, columns = scheme.format.block(scheme)
+        if len(shape) == 2 and (shape[0] % rows or shape[1] % columns):
+            raise InputError(
+                f"The {role.kind} {role.part} matrix of layer {role.layer} is {shape[0]} × {shape[1]}, and "
+                f"{scheme} needs multiples of {rows} × {columns}. Choose another target."
+            )

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from math import prod
 
 from m3q.checkpoint.source import Source
-from m3q.models.inventory import quantization_section
+from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.roles import DENSE_KINDS, GATE_UP, Kind
-from m3q.models.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -34,23 +33,23 @@ class Inspection:
 
 
 def inspect(name: str) -> Inspection:
-    survey = Survey.open(Source.locate(name))
-    inventory = survey.inventory
+    index = ModelIndex.open(Source.locate(name))
+    inventory = index.inventory
     sizes: Counter[str] = Counter()
     formats: dict[str, set[str]] = defaultdict(set)
     routed: dict[int | None, Counter[int]] = defaultdict(Counter)
     dense: dict[int | None, set[int]] = defaultdict(set)
     for role, stored in inventory.weights.items():
-        sizes[role.kind] += survey.bytes_of(stored)
-        formats[role.kind].add(stored.storage.name)
+        sizes[role.kind] += index.bytes_of(stored)
+        formats[role.kind].add(stored.format.name)
         if role.kind is Kind.EXPERT:
-            routed[role.layer][survey.bits(stored)] += prod(stored.shape)
+            routed[role.layer][index.bits(stored)] += prod(stored.shape)
         elif role.kind in DENSE_KINDS:
-            dense[role.layer].add(survey.bits(stored))
-    for tensor, role in inventory.passengers.items():
-        sizes[role.kind] += survey.specs[tensor].nbytes
-    sizes["second_copies"] = sum(survey.specs[tensor].nbytes for tensor in inventory.duplicates)
-    sizes["unknown"] = survey.total_bytes - sizes.total()
+            dense[role.layer].add(index.bits(stored))
+    for tensor, role in inventory.passthrough.items():
+        sizes[role.kind] += index.specs[tensor].nbytes
+    sizes["second_copies"] = sum(index.specs[tensor].nbytes for tensor in inventory.duplicates)
+    sizes["unknown"] = index.total_bytes - sizes.total()
 
     def widths(layer: int) -> LayerWidths:
         shares = {bits: count / routed[layer].total() for bits, count in sorted(routed[layer].items())}
@@ -58,27 +57,27 @@ def inspect(name: str) -> Inspection:
         return LayerWidths(mean or None, shares, sorted(dense[layer]))
 
     return Inspection(
-        family=survey.family.model_types[0],
-        layout=_layout(survey),
-        text_only=not survey.vision_tensors,
-        quant_method=quantization_section(survey.config).get("quant_method"),
-        expert_bits=survey.expert_bits,
-        stored_bits=survey.stored_bits,
-        total_bytes=survey.total_bytes,
-        tensors=len(survey.specs),
+        family=index.family.model_types[0],
+        layout=_layout(index),
+        text_only=not index.vision_tensors,
+        quant_method=quantization_section(index.config).get("quant_method"),
+        expert_bits=index.expert_bits,
+        stored_bits=index.stored_bits,
+        total_bytes=index.total_bytes,
+        tensors=len(index.specs),
         bytes_by_role={str(role): size for role, size in sizes.most_common() if size},
         formats_by_role={str(role): sorted(names) for role, names in formats.items()},
-        layers={layer: widths(layer) for layer in range(survey.architecture.layers)},
+        layers={layer: widths(layer) for layer in range(index.architecture.layers)},
         problem_count=len(inventory.problems),
     )
 
 
-def _layout(survey: Survey) -> str:
-    family = survey.family
+def _layout(index: ModelIndex) -> str:
+    family = index.family
     is_native = family.serving.reads_every_spelling or all(
         role.part != GATE_UP and stored.module == family.name_of(role)
-        for role, stored in survey.inventory.weights.items()
+        for role, stored in index.inventory.weights.items()
     )
-    if not is_native or any(official != name for official, name in survey.vision_tensors.items()):
+    if not is_native or any(official != name for official, name in index.vision_tensors.items()):
         return "transformers"
     return "official"

@@ -1,146 +1,120 @@
-"""`m3q convert`, from the top."""
+"""`m3q convert`, from the top, and the two targets that change no value."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from m3q.checkpoint.checksums import InputFiles
-from m3q.checkpoint.disk import require_disk
-from m3q.checkpoint.ownership import output_folder, require_ancestors_spared
-from m3q.checkpoint.publish import begin, complete, publish, require_undamaged, side_files_of
-from m3q.checkpoint.side_files import MODELOPT_FILE
-from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import Identity, WorkFolder
-from m3q.configs.conversion import Conversion, Target
+from m3q.checkpoint.checksums import cached_checksum
+from m3q.checkpoint.header import StoredTensor
+from m3q.checkpoint.ownership import output_folder
+from m3q.checkpoint.reader import Checkpoint
+from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.writer import Shard, clone, hard_link, require_disk
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
-from m3q.configs.stored import json_bytes, read_json
-from m3q.convert.checks.findings import CONVERT, Findings
-from m3q.convert.checks.structure import check_structure
-from m3q.convert.checks.tokenizer import check_tokenizer
-from m3q.convert.checks.values import check_values
-from m3q.convert.copying import Twins
-from m3q.convert.draft import Draft, Naming
-from m3q.convert.original import original_of
-from m3q.convert.record import manifest_of, serving_of
-from m3q.convert.target import LosslessJob, TargetJob
-from m3q.convert.verify import check_weights
-from m3q.errors import CheckError, InputError
-from m3q.models.dialects import modelopt
-from m3q.models.inventory import quantization_section
+from m3q.configs.recipe import Conversion, Target
+from m3q.convert.naming import Naming, decoded_layout
+from m3q.convert.native import native_layout
+from m3q.convert.result import OWN_FILES, Converted, inherited_faults, require_servable
+from m3q.models.index import ModelIndex
 from m3q.models.model import Model
-from m3q.models.provenance import describe_source
-from m3q.models.survey import Survey
-from m3q.models.tokenizer import tokenizer_overrides
+from m3q.quantize.output import Output
 
-_ERRORS_ADD_UP = (
-    "The input is already quantized, and no original was found, so the errors of both roundings add up. "
-    "Convert the unquantized model if you can."
-)
+_WRITERS = 3  # so that one computes while another waits for the disk
 
 
 @torch.no_grad()
 def convert(
     name: str, conversion: Conversion, folder: Path | None, *, overwrite: bool = False, progress: Progress
 ) -> tuple[Path, Manifest]:
-    with WorkFolder.locked(output_folder(name, folder, conversion.target)) as work:
-        given = work.locate(name)
-        source = original_of(given, work, progress) if conversion.scheme else given
-        survey, earlier, given_manifest = Survey.open(source), Manifest.of(source.folder), Manifest.of(given.folder)
-        if conversion.scheme and given_manifest and given_manifest.settings.get("text_only"):
-            conversion = replace(conversion, text_only=True)  # the original must not bring the tower back
-        survey.inventory.require_sound()
-        was_rounded = survey.is_coarse or bool(earlier and earlier.is_rounded)
-        require_ancestors_spared(work.output, given.folder)
-        inputs = InputFiles(source.files())
-        job = _job_for(conversion, source, survey, work, progress)
-        holder = given if given is source or given.is_complete() else source  # the user may have mended its template
-        keeps_widths = conversion.target is Target.VLLM_NATIVE
-        side_files = side_files_of(holder, tokenizer_overrides(holder), keeps_widths=keeps_widths)
-        settings = {"source": source.fingerprint(), **conversion.settings, **job.settings}
-        serving = given_manifest and given_manifest.serving
-        run = Identity(settings, inputs, None if holder.revision else side_files, serving)
-        if finished := work.check_resume(run, overwrite, progress):
-            return work.output, finished
+    folder = output_folder(name, folder, conversion.target)
+    if conversion.rounds:
+        from m3q.convert.fp4 import convert_to_fp4  # the tuner's imports would double a quick conversion
 
-        job.require_feasible(work, run)
-        notes = [_ERRORS_ADD_UP] * (was_rounded and not job.keeps_codes) + _inherited_faults(source, survey)
-        for note in notes:
-            progress.say(f"warning: {note}")
-
-        naming = Naming(Model.load(source), conversion.text_only, conversion.target is Target.BF16)
-        draft = job.draft(naming)
-        _require_servable(draft, survey, naming.model, job.keeps_codes, conversion.target)
-        progress.say(f"Writing {draft.why}.")
-        twins = Twins.of(draft.shards, naming.model.checkpoint, work, link=conversion.link)
-        waiting = (shard for shard in draft.shards if shard.name not in twins.paths and not shard.is_in(work.staged))
-        side_files = side_files.current()
-        require_disk([(work.output, sum(shard.nbytes for shard in waiting) + side_files.total_bytes)])
-
-        own_files = _own_files(draft, source.folder)
-        begin(work, run, side_files, list(own_files))
-        reports = job.write(naming, draft, twins, work, progress)
-        require_undamaged(source, work.confirm_inputs())
-        for file, content in own_files.items():
-            work.stage(file, content)
-        side_files = side_files.current()
-        files = complete(work, side_files, draft.shards, draft.config, list(own_files))
-        findings = _verified(work)
-        findings.warnings += notes
-        manifest = manifest_of(
-            draft,
-            findings,
-            read_from=describe_source(source, survey, run),
-            earlier=earlier,
-            was_rounded=was_rounded,
-            settings=settings,
-            serving=serving,
-            calibration=job.describe_calibration(),
-            reports=reports,
-            left_out=given_manifest.left_out if given_manifest else {},
-            files=files,
-        )
-        return work.output, publish(work, run, manifest, side_files, serving_of(manifest), progress)
+        return folder, convert_to_fp4(name, conversion, folder, overwrite, progress)
+    with WorkFolder.locked(folder) as work:
+        return folder, _convert_losslessly(name, conversion, work, overwrite, progress)
 
 
-def _job_for(conversion: Conversion, source: Source, survey: Survey, work: WorkFolder, progress: Progress) -> TargetJob:
-    if not conversion.scheme:
-        return LosslessJob(conversion.target)
-    from m3q.convert.fp4 import Fp4Job  # the tuner's imports would double a quick conversion
+def _convert_losslessly(
+    name: str, conversion: Conversion, work: WorkFolder, overwrite: bool, progress: Progress
+) -> Manifest:
+    source, is_native = work.locate(name), conversion.target is Target.VLLM_NATIVE
+    index, given = ModelIndex.open(source), Manifest.of(source.folder)
+    index.inventory.require_sound()
+    output = Output.of(work, source, index, holder=source, keeps_widths=is_native)
+    output = output.with_settings(conversion.settings, given.serving if given else None)
+    if finished := work.check_resume(output.identity, overwrite, progress):
+        return finished
 
-    return Fp4Job.prepare(source, survey, conversion, work, progress)
+    notes = inherited_faults(output, progress)
+    naming = Naming(Model.load(source), conversion.text_only, for_transformers=not is_native)
+    layout = native_layout(naming) if is_native else decoded_layout(naming)
+    require_servable(layout, conversion.target, progress, kept_from=(index, naming.model) if is_native else None)
+    twins = Twins.of(layout.shards, naming.model.checkpoint, work, link=conversion.link)
+    waiting = (shard for shard in layout.shards if shard.name not in twins.paths and not shard.is_in(work.staged))
+    require_disk([(work.output, sum(shard.nbytes for shard in waiting) + output.side_files.current().total_bytes)])
 
-
-def _inherited_faults(source: Source, survey: Survey) -> list[str]:
-    """No conversion can mend the tokenizer, and a user can: so these are said early, and stop nothing."""
-    findings = Findings()
-    check_tokenizer(source.folder, survey.architecture.vocab_size, findings)
-    return findings.problems
-
-
-def _require_servable(draft: Draft, source: Survey, model: Model, keeps_codes: bool, target: Target) -> None:
-    findings = Findings()
-    check_structure(draft.survey, findings)
-    if keeps_codes and target is not Target.BF16:
-        check_values(source, model.checkpoint, findings, must_be_symmetric=True)
-    if findings.problems:
-        raise InputError(f"{target} cannot hold this checkpoint. {findings.problems[0].removesuffix(CONVERT)}")
-
-
-def _own_files(draft: Draft, source: Path) -> dict[str, bytes]:
-    if (section := quantization_section(draft.config)).get("quant_method") != modelopt.NAME:
-        return {}
-    earlier = read_json(source / MODELOPT_FILE) if (source / MODELOPT_FILE).is_file() else None
-    return {MODELOPT_FILE: json_bytes(modelopt.side_file(section, earlier))}
+    output.begin(OWN_FILES)
+    write_shards(layout.shards, twins, work, progress)
+    return Converted(output, given, replace(layout, notes=layout.notes + notes)).publish(progress)
 
 
-def _verified(work: WorkFolder) -> Findings:
-    findings = Findings()
-    with findings.catching():
-        check_weights(Source.locate(str(work.staged)), findings)
-    if findings.problems:
-        raise CheckError(
-            "\n".join(["The result fails `m3q verify`, so it was not published.", *findings.problems[:10]])
-        )
-    return findings
+@dataclass(frozen=True)
+class Twins:
+    """The source's files that equal a shard of the output, and a way to reuse them that takes no disk."""
+
+    paths: dict[str, Path]  # by the output's name
+    share: Callable[[Path, Path], bool]
+
+    @classmethod
+    def of(cls, shards: list[Shard], source: Checkpoint, work: WorkFolder, *, link: bool) -> "Twins":
+        paths, probe = _unchanged_shards(shards, source, work.output), work.folder / "clone"
+        can_clone = bool(paths) and clone(next(iter(paths.values())), probe)
+        probe.unlink(missing_ok=True)
+        return cls(paths if link or can_clone else {}, hard_link if link else clone)
+
+
+def _unchanged_shards(shards: list[Shard], source: Checkpoint, folder: Path) -> dict[str, Path]:
+    """For each shard that a source file on the folder's disk equals tensor for tensor, that file."""
+    sizes, twins = Counter(tensor.shard for tensor in source.tensors.values()), {}
+    for shard in shards:
+        first = next(iter(shard.entries.values())).content
+        if not isinstance(first, StoredTensor) or sizes[first.shard] != len(shard.entries):
+            continue
+        is_same = all(entry.content == source.tensors.get(name, name) for name, entry in shard.entries.items())
+        is_whole = all(source.tensors[name].shard == first.shard for name in shard.entries) if is_same else False
+        if is_whole and first.shard.stat().st_dev == folder.stat().st_dev:
+            twins[shard.name] = first.shard
+    return twins
+
+
+def write_shards(shards: list[Shard], twins: Twins, work: WorkFolder, progress: Progress) -> None:
+    input_names = {path: name for name, path in work.inputs.paths.items()}
+
+    def write(shard: Shard) -> bool:
+        if twin := twins.paths.get(shard.name):
+            checksum = work.inputs.checksum(input_names[twin]) if twin in input_names else cached_checksum(twin)
+            if twins.share(twin, work.staged / shard.name):
+                work.note_staged(shard.name, str(checksum), resumable=True)
+                return True
+        work.stage_shard(shard, {})
+        for path in shard.sources & input_names.keys():  # while it is still in the page cache
+            work.inputs.checksum(input_names[path])
+        return False
+
+    waiting = [shard for shard in shards if not work.has_shard(shard)]
+    if len(waiting) < len(shards):
+        progress.say(f"Going on: {len(shards) - len(waiting)} of {len(shards)} shards were already finished.")
+    pool = ThreadPoolExecutor(_WRITERS)
+    try:
+        results = pool.map(write, waiting)
+        shared = sum(next(results) for _ in progress.track("Writing", range(len(waiting)), len(shards)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if shared:
+        progress.say(f"{shared} of {len(shards)} shards did not change, and share their disk space with the source's.")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from m3q.configs.paths import user_path
+from m3q.configs.units import user_path
 from m3q.data import corpus, hub, overlap
 from m3q.data.encoding import CHARS_PER_TOKEN, ROLES, Encoder
 from m3q.data.excerpts import reply_chars

@@ -7,8 +7,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from m3q.configs.paths import cache_home
 from m3q.configs.stored import StoredFormat, digest, read_json, replacing
+from m3q.configs.units import cache_home
 from m3q.errors import InputError
 from m3q.eval.conversation import Answer, Likelihood, Prompt, Question, Reply
 from m3q.eval.models import EvalModel

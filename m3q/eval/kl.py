@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock
 from torch.overrides import TorchFunctionMode
 
-from m3q.checkpoint.disk import require_disk
-from m3q.checkpoint.work import Store
+from m3q.checkpoint.store import Store
+from m3q.checkpoint.writer import require_disk
 from m3q.configs.evaluation import KL, Backend, Evaluation
 from m3q.configs.progress import Progress
 from m3q.configs.stored import digest
@@ -50,9 +50,9 @@ class KlTask:
     def prepare(
         cls, evaluation: Evaluation, candidates: Sequence[EvalModel], reference: EvalModel, device: torch.device
     ) -> "KlTask":
-        architecture, notes = reference.survey.architecture, []
+        architecture, notes = reference.index.architecture, []
         if odd := next(
-            (each for each in candidates if each.survey.architecture.shapes() != architecture.shapes()), None
+            (each for each in candidates if each.index.architecture.shapes() != architecture.shapes()), None
         ):
             raise InputError(f"{odd.name} and {reference.name} differ in shape. Give its own original as --reference.")
         reach = architecture.indexer.reach if architecture.indexer else 0
@@ -174,7 +174,7 @@ class Trace:
 
     def record(self, title: str, progress: Progress) -> None:
         """Run the layers that the store lacks, or holds damaged."""
-        layers = self.model.survey.architecture.layers
+        layers = self.model.index.architecture.layers
         recorded = next((index for index in range(layers) if not self._has_layer(index)), layers)
         start = next((index for index in range(recorded, 0, -1) if self.store.has(_HIDDEN(index))), 0)
         if start == layers:
@@ -199,7 +199,7 @@ class Trace:
             self.store.discard(_HIDDEN(index))
 
     def _has_layer(self, index: int) -> bool:
-        has_experts = index in self.model.survey.architecture.moe_layers
+        has_experts = index in self.model.index.architecture.moe_layers
         return self.store.has(_SAMPLE(index)) and (not has_experts or self.store.has(_CHOICES(index)))
 
     def _arithmetic(self) -> Any:
@@ -216,7 +216,7 @@ class Trace:
         head = self._ragged().head()
         # A head in BF16 would round the logits to steps of 0.125, which is more than a good checkpoint loses.
         head = replace(head, norm=head.norm.float(), weight=head.weight.float())
-        hidden = self.store.load_tensor(_HIDDEN(self.model.survey.architecture.layers), self.device)
+        hidden = self.store.load_tensor(_HIDDEN(self.model.index.architecture.layers), self.device)
         return (head(piece.float()).log_softmax(-1) for piece in hidden[:, 0].split(rows))
 
     def _ragged(self) -> RaggedModel:
@@ -225,7 +225,7 @@ class Trace:
 
 def divergence(candidate: Trace, reference: Trace) -> dict[str, Any]:
     """Measure how far one trace is from another. docs/eval.md describes each field."""
-    windows, architecture = reference.windows, reference.model.survey.architecture
+    windows, architecture = reference.windows, reference.model.index.architecture
     rows = max(_LOGITS_AT_ONCE // architecture.vocab_size, 1)
     following = windows.roll(-1, 1).to(reference.device).view(-1, 1).split(rows)
     table = torch.empty(windows.numel(), 4, dtype=torch.float64)

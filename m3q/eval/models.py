@@ -10,19 +10,17 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from m3q.checkpoint.source import ADAPTER_WEIGHTS, Source, as_read_for, source_named_by
+from m3q.configs.budget import Cache
 from m3q.configs.evaluation import NO_REFERENCE
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
-from m3q.configs.scheme import Number
-from m3q.configs.serve import Cache
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
-from m3q.models.inventory import quantization_section
+from m3q.formats.base import Format
+from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.model import Model
-from m3q.models.survey import Survey
 from m3q.models.tokenizer import load_tokenizer
 
-_ORIGINAL_NUMBERS = (Number.FLOAT, Number.BLOCK_FP8, Number.MXFP8)  # MiniMax publishes its originals in FP8
 _PROBED_WEIGHTS = 16
 _NAME_IT = f"Name the original with --reference, or use --reference {NO_REFERENCE}."
 
@@ -32,17 +30,17 @@ class EvalModel:
     """A candidate or a reference. Its weights are loaded only when they are needed."""
 
     source: Source
-    survey: Survey
+    index: ModelIndex
     fingerprint: str
     manifest: Manifest | None
 
     @classmethod
     def of(cls, source: Source) -> "EvalModel":
-        survey = Survey.open(source)
-        survey.inventory.require_sound()
+        index = ModelIndex.open(source)
+        index.inventory.require_sound()
         if source.is_complete():
             Model.load(source)  # it refuses absurd weights, which a server would not
-        return cls(source, survey, source.fingerprint(), Manifest.of(source.folder))
+        return cls(source, index, source.fingerprint(), Manifest.of(source.folder))
 
     @property
     def name(self) -> str:
@@ -58,27 +56,27 @@ class EvalModel:
         return self.source.checksum()
 
     @cached_property
-    def numbers(self) -> set[Number]:
-        return {weight.scheme.number for weight in self.survey.inventory.weights.values()}
+    def formats(self) -> set[Format]:
+        return {weight.format for weight in self.index.inventory.weights.values()}
 
     @property
     def is_rounded(self) -> bool:
         """Whether its tensors or its manifest show that it has lost precision."""
-        if not self.numbers.issubset(_ORIGINAL_NUMBERS):
+        if any(format.is_coarse for format in self.formats):
             return True
         return bool(self.manifest and (self.manifest.is_rounded or self.manifest.source.get("is_rounded")))
 
     @property
     def may_round_activations(self) -> bool:
         """True for FP4 and FP8 weights, and for any config that declares a scheme for activations."""
-        declares_one = '"input_activations": {' in json.dumps(quantization_section(self.survey.config))
-        return declares_one or not self.numbers.issubset((Number.FLOAT, Number.INTEGER))
+        declares_one = '"input_activations": {' in json.dumps(quantization_section(self.index.config))
+        return declares_one or not all(format.is_weight_only for format in self.formats)
 
     @property
     def served_caches(self) -> dict[str, Cache]:
         """The types of the KV cache and the indexer's that its budget has, and that `m3q serve` follows."""
         serving = (self.manifest and self.manifest.serving) or {}
-        names = ["cache", "indexer_cache"] if self.survey.architecture.indexer else ["cache"]
+        names = ["cache", "indexer_cache"] if self.index.architecture.indexer else ["cache"]
         return {
             name: Cache.FP8 if (serving.get(name) or serving.get("cache")) == Cache.FP8 else Cache.BF16
             for name in names

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from m3q.checkpoint.ownership import output_folder, require_outside
 from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import WorkFolder, output_folder, require_outside
+from m3q.checkpoint.work import WorkFolder
 from m3q.configs.evaluation import KL, NEEDLE, Backend, Evaluation
 from m3q.configs.progress import Progress
 from m3q.errors import InputError
@@ -18,11 +19,11 @@ from m3q.eval.comparison import require_metric, void_reason
 from m3q.eval.conversation import Conversation, Question
 from m3q.eval.kl import KlTask
 from m3q.eval.models import EvalModel, comparison_notes, find_references
-from m3q.eval.report.card import add_scores, require_own_card
 from m3q.eval.report.content import Scored, report_of, require_no_strangers, write_report
+from m3q.eval.report.rows import add_scores, require_own_card
 from m3q.eval.tasks.graded import Suite
 from m3q.eval.tasks.needle import NeedleSuite
-from m3q.tuning.device import named_device
+from m3q.quantize.device import named_device
 
 
 @torch.inference_mode()
@@ -102,8 +103,8 @@ class _Exam:
         # A candidate's server is asked last, so that no later failure leaves all its answers to a resumed run.
         reference = group[0].reference
         scored = [reference, *group] if reference else list(group)
-        first, longest = scored[0].model, min(each.model.survey.architecture.longest_context for each in scored)
-        tags = first.survey.family.thinking_tags
+        first, longest = scored[0].model, min(each.model.index.architecture.longest_context for each in scored)
+        tags = first.index.family.thinking_tags
         conversation = Conversation(first.tokenizer, tags, longest, evaluation.max_tokens, first_day(first))
         answerers = [
             Answerer.choose(each.model, evaluation, conversation, device, REFERENCE if each is reference else "")

@@ -2,7 +2,7 @@
 
 import torch
 
-from m3q.formats.scales import ONLY_ZEROS, peak_fault
+from m3q.formats.faults import ONLY_ZEROS, peak_fault
 
 DTYPES = ("U8", "F8_E8M0")
 BYTE_RANGE = (1, 254)  # 0 is below the normal range of F32, and 255 is NaN

@@ -1,16 +1,17 @@
 """GPTQ v1 packing, as auto-round writes it under `auto_round:auto_gptq`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from m3q.configs.scheme import Scheme
 from m3q.errors import InputError
 from m3q.formats import bitstream, integer
-from m3q.formats.integer import QuantizedWeight
-from m3q.formats.scales import group_fault
-from m3q.formats.spec import Sampler, Shape, TensorSpec
+from m3q.formats.base import Parts, Sampler, Scheme, Shape, Specs, TensorSpec
+from m3q.formats.faults import group_fault
+from m3q.formats.integer import IntegerFormat
+from m3q.formats.pack_quantized import PackQuantized
 
 UNSHIFTED_ZEROS = (
     "holds the zero point itself, where config.json's GPTQ version 1 holds it less one, so some loaders decode every "
@@ -19,57 +20,65 @@ UNSHIFTED_ZEROS = (
 ASYMMETRIC_ZEROS = "holds zero points that are not the symmetric one. Quantize symmetrically."
 
 
-def layout(shape: Shape, scheme: Scheme) -> dict[str, TensorSpec]:
-    rows, columns = shape
-    groups = columns // scheme.group_size
-    return {
-        "qweight": TensorSpec("I32", (columns * scheme.bits // 32, rows)),
-        "qzeros": TensorSpec("I32", (groups, rows * scheme.bits // 32)),
-        "scales": TensorSpec("F16", (groups, rows)),
-    }
-
-
 def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = None, *, less: int = 1) -> torch.Tensor:
     """`qzeros` for the zero point 2^(bits - 1). Version 1 of the format stores each zero point less one."""
     zeros = torch.full((1, 32), 2 ** (scheme.bits - 1) - less, dtype=torch.uint8, device=device)
     return bitstream.pack(zeros, scheme.bits).repeat(shape[1] // scheme.group_size, shape[0] // 32)
 
 
-def starts_unshifted(first_byte: int, bits: int) -> bool:
-    """Whether `qzeros` begins with the symmetric zero point itself."""
-    return first_byte % 2**bits == 2 ** (bits - 1)
-
-
 def keeps_input_order(g_idx: torch.Tensor, scheme: Scheme) -> bool:
     return torch.equal(g_idx, torch.arange(len(g_idx), dtype=g_idx.dtype, device=g_idx.device) // scheme.group_size)
 
 
-def encode(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
-    scheme = Scheme(weight.bits, weight.codes.shape[1] // weight.scales.shape[1])
-    unsigned = weight.codes.view(torch.uint8) + 2 ** (weight.bits - 1)  # wraps, as two's complement needs
-    return {
-        "qweight": bitstream.pack(unsigned, weight.bits).T.contiguous(),
-        "qzeros": symmetric_zeros(weight.codes.shape, scheme, unsigned.device),
-        "scales": weight.scales.T.contiguous(),
-    }
-
-
 @dataclass(frozen=True)
-class Gptq:
-    is_symmetric: bool | None = None  # as the config says, if it does
-    name = "GPTQ"
+class Gptq(IntegerFormat):
+    is_symmetric: bool | None = field(default=None, compare=False)  # as the config says, if it does
 
-    def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
-        return bool({"qweight", "qzeros", "scales"} & parts.keys())
+    name, key = "GPTQ", "int"
+    suffixes = ("qweight", "scales", "qzeros", "g_idx")
+    is_transposed = True
+    unloaded_suffixes = ("qzeros", "g_idx")
+    mendable_faults = (UNSHIFTED_ZEROS,)
 
-    def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
-        return integer.implied_scheme(shape, parts.get("qweight"), parts.get("scales"), input_axis=0)
+    def configured(self, section: Mapping[str, Any]) -> "Gptq":
+        # These have GPTQ's names and shapes, with other zero points or another order of codes.
+        packing, revision = (section.get(key) for key in ("packing_format", "checkpoint_format"))
+        if (isinstance(packing, str) and "gptq" not in packing) or revision == "gptq_v2":
+            raise InputError(
+                f"config.json says that the weights are packed as {packing or revision}, which m3q does not read. "
+                "Export them as auto_round:auto_gptq, or start from the unquantized model."
+            )
+        tables = (table for key in ("dynamic", "extra_config") if isinstance(table := section.get(key), Mapping))
+        entries = [section, *(entry for table in tables for entry in table.values() if isinstance(entry, Mapping))]
+        said = {bool(entry["sym"]) for entry in entries if "sym" in entry}
+        return Gptq(said.pop() if len(said) == 1 else None)
 
-    def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-        group_index = {"g_idx": TensorSpec("I32", shape[1:])} if "g_idx" in parts else {}
-        return layout(shape, self.scheme(shape, parts)) | group_index
+    def claims(self, specs: Specs) -> bool:
+        return bool({"qweight", "qzeros", "scales"} & specs.keys())
 
-    def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def layout(self, shape: Shape, scheme: Scheme, found: Specs) -> dict[str, TensorSpec]:
+        rows, columns = shape
+        groups = columns // scheme.group_size
+        return {
+            "qweight": TensorSpec("I32", (columns * scheme.bits // 32, rows)),
+            "qzeros": TensorSpec("I32", (groups, rows * scheme.bits // 32)),
+            "scales": TensorSpec("F16", (groups, rows)),
+        } | ({"g_idx": TensorSpec("I32", (columns,))} if "g_idx" in found else {})
+
+    def axes(self, suffix: str) -> tuple[int | None, int | None]:
+        return (None, 0) if suffix == "g_idx" else (1, 0)
+
+    def constant_part(self, shape: Shape, scheme: Scheme) -> torch.Tensor:
+        return symmetric_zeros(shape, scheme)
+
+    def stock_scheme(self, scheme: Scheme) -> Scheme:
+        """vLLM reads `gptq` at 4 and 8 bits only, and with one width for all of a model's experts."""
+        return replace(scheme, format=PackQuantized())
+
+    def needs_recoding(self, first_byte: Callable[[str], int | None], scheme: Scheme) -> bool:
+        return (first_byte("qzeros") or 0) % 2**scheme.bits == 2 ** (scheme.bits - 1)
+
+    def decode(self, parts: Parts) -> torch.Tensor:
         scales = parts["scales"].T
         bits = parts["qzeros"].shape[1] * 32 // len(scales)
         codes, middle = bitstream.unpack(parts["qweight"].T, bits), 2 ** (bits - 1)
@@ -108,7 +117,7 @@ class Gptq:
         codes = (words.unsqueeze(-1) >> torch.arange(0, 33 - bits, bits)) & (2**bits - 1)
         return ((codes - 2 ** (bits - 1)) * scales.float().unsqueeze(-1)).flatten(-2)
 
-    def faults(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> dict[str, str | None]:
+    def faults(self, parts: Parts, shape: Shape, scheme: Scheme) -> dict[str, str | None]:
         found = {"qzeros": self._zeros_fault(parts["qzeros"], shape, scheme)}
         if "g_idx" in parts and not keeps_input_order(parts["g_idx"], scheme):
             found["g_idx"] = "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
@@ -116,8 +125,7 @@ class Gptq:
             return found
         return found | {"scales": group_fault(parts, "scales", self.decode, 2 ** (scheme.bits - 1), is_signed=True)}
 
-    def is_plain(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> bool:
-        """Whether the codes and scales say it all: the zero points are symmetric, and the inputs in order."""
+    def is_symmetric_in_order(self, parts: Parts, shape: Shape, scheme: Scheme) -> bool:
         is_symmetric = self._zeros_fault(parts["qzeros"], shape, scheme) != ASYMMETRIC_ZEROS
         return is_symmetric and ("g_idx" not in parts or keeps_input_order(parts["g_idx"], scheme))
 

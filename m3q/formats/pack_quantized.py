@@ -1,40 +1,50 @@
 """compressed-tensors' symmetric `pack-quantized`: GPTQ's words and scales, transposed, with no zero points."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from m3q.configs.scheme import Scheme
 from m3q.formats import bitstream, integer
-from m3q.formats.scales import DAMAGED, group_fault
-from m3q.formats.spec import Sampler, Shape, TensorSpec, has_dtype
-
-SHAPE_SPEC = TensorSpec("I64", (2,))
-
-
-def layout(shape: Shape, scheme: Scheme, scale_dtype: str = "F16") -> dict[str, TensorSpec]:
-    rows, columns = shape
-    return {
-        "weight_packed": TensorSpec("I32", (rows, columns * scheme.bits // 32)),
-        "weight_scale": TensorSpec(scale_dtype, (rows, columns // scheme.group_size)),
-        "weight_shape": SHAPE_SPEC,
-    }
+from m3q.formats.base import ALL, Format, Parts, Sampler, Scheme, Shape, Specs, TensorSpec, has_dtype
+from m3q.formats.faults import DAMAGED, group_fault
+from m3q.formats.integer import IntegerFormat
 
 
-class PackQuantized:
-    name = "pack-quantized"
+@dataclass(frozen=True)
+class PackQuantized(IntegerFormat):
+    name = compressed_tensors_name = "pack-quantized"
+    suffixes = ("weight_packed", "weight_scale", "weight_shape")
+    unloaded_suffixes = ("weight_shape",)
+    dialects = ("compressed-tensors",)
 
-    def claims(self, parts: Mapping[str, TensorSpec]) -> bool:
-        return has_dtype(parts, "weight_packed", "I32")
+    def claims(self, specs: Specs) -> bool:
+        return has_dtype(specs, "weight_packed", "I32")
 
-    def scheme(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> Scheme:
-        return integer.implied_scheme(shape, parts.get("weight_packed"), parts.get("weight_scale"), input_axis=-1)
+    def layout(self, shape: Shape, scheme: Scheme, found: Specs) -> dict[str, TensorSpec]:
+        rows, columns = shape
+        dtype = found["weight_scale"].dtype if has_dtype(found, "weight_scale", "BF16", "F32") else "F16"
+        return {
+            "weight_packed": TensorSpec("I32", (rows, columns * scheme.bits // 32)),
+            "weight_scale": TensorSpec(dtype, (rows, columns // scheme.group_size)),
+            "weight_shape": TensorSpec("I64", (2,)),
+        }
 
-    def layout(self, shape: Shape, parts: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-        dtype = parts["weight_scale"].dtype if has_dtype(parts, "weight_scale", "BF16", "F32") else "F16"
-        return layout(shape, self.scheme(shape, parts), dtype)
+    def constant_part(self, shape: Shape, scheme: Scheme) -> torch.Tensor:
+        return torch.tensor(shape)
 
-    def decode(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def shard(self, suffix: str, part: torch.Tensor, shape: Shape, rows: slice, columns: slice = ALL) -> torch.Tensor:
+        if suffix == "weight_shape":
+            return part.new_tensor([len(range(size)[span]) for size, span in zip(shape, (rows, columns), strict=True)])
+        return super().shard(suffix, part, shape, rows, columns)
+
+    def compressed_tensors_arguments(self, scheme: Scheme) -> dict[str, Any]:
+        return super().compressed_tensors_arguments(scheme) | {"type": "int"}
+
+    def for_inputs(self, kind: str, bits: int, group_size: int | None) -> Format | None:
+        return self if (kind, bits, group_size) == ("int", 8, None) else None
+
+    def decode(self, parts: Parts) -> torch.Tensor:
         bits = parts["weight_packed"].shape[1] * 32 // int(parts["weight_shape"][1])
         codes = bitstream.unpack(parts["weight_packed"], bits).float() - 2 ** (bits - 1)
         return integer.decode(codes, parts["weight_scale"])
@@ -45,7 +55,7 @@ class PackQuantized:
         scales = sampler.runs("weight_scale", scheme.group_size)[:, :1]
         return integer.decode(codes[:, : scheme.group_size].float() - 2 ** (scheme.bits - 1), scales)
 
-    def faults(self, parts: Mapping[str, torch.Tensor], shape: Shape, scheme: Scheme) -> dict[str, str | None]:
+    def faults(self, parts: Parts, shape: Shape, scheme: Scheme) -> dict[str, str | None]:
         if tuple(parts["weight_shape"].tolist()) != shape:
             return {"weight_shape": f"disagrees with config.json. {DAMAGED}"}
         return {"weight_scale": group_fault(parts, "weight_scale", self.decode, 2 ** (scheme.bits - 1), is_signed=True)}

@@ -1,24 +1,36 @@
-"""The storage formats that m3q reads."""
+"""The table of formats. A new one needs its own file, and a place in `FORMATS`."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from m3q.configs.scheme import Number, Scheme
 from m3q.errors import InputError
-from m3q.formats import mxfp4, mxfp8, nvfp4
-from m3q.formats.block_fp8 import BlockFp8
-from m3q.formats.fp4 import Scaling
+from m3q.formats.base import Format, Scheme
+from m3q.formats.fp8 import BlockFp8, Mxfp8
 from m3q.formats.gptq import Gptq
+from m3q.formats.mxfp4 import Mxfp4
+from m3q.formats.nvfp4 import ModelOptNvfp4, Nvfp4
 from m3q.formats.pack_quantized import PackQuantized
 from m3q.formats.plain import Plain
-from m3q.formats.spec import Storage
 
-CODE_SUFFIXES = frozenset({"weight", "weight_packed", "qweight"})
-SCALE_SUFFIXES = frozenset({"weight_scale_inv", "weight_scale", "weight_scale_2", "weight_global_scale", "scales"})
-WEIGHT_SUFFIXES = CODE_SUFFIXES | SCALE_SUFFIXES | {"qzeros", "g_idx", "weight_shape"}
+# In the order in which they are asked to claim a matrix. Tensor types decide, since a config names only one format.
+FORMATS: tuple[Format, ...] = (
+    Gptq(),
+    PackQuantized(),
+    Mxfp4(),
+    Nvfp4(),
+    ModelOptNvfp4(),
+    Mxfp8(),
+    Mxfp8("weight_scale_inv"),  # as MiniMax names the scales
+    BlockFp8(),
+    Plain(),
+)
+PLAIN = Plain().scheme()
+INT = Gptq()  # the default for experts, and the format of dense matrices
+
+WEIGHT_SUFFIXES = frozenset(suffix for each in FORMATS for suffix in each.suffixes)
 # These say how a server should round activations and caches. No weight's value depends on them.
-INPUT_SUFFIXES = frozenset({"input_scale", "input_global_scale"})
-# Attention's own scales, each with the projection that the inventory files it under.
+INPUT_SUFFIXES = frozenset(each.input_scale_suffix for each in FORMATS if each.input_scale_suffix)
+# Attention's own scales, each with the projection that the index files it under.
 CACHE_PROJECTIONS = {
     "q_scale": "q_proj",
     "k_scale": "k_proj",
@@ -30,35 +42,34 @@ CACHE_PROJECTIONS = {
 CACHE_SUFFIXES = frozenset(CACHE_PROJECTIONS)
 ACTIVATION_SUFFIXES = INPUT_SUFFIXES | CACHE_SUFFIXES
 
-_FP4_SCALINGS = {Number.NVFP4: nvfp4.SCALING, Number.MXFP4: mxfp4.SCALING}
+
+def formats_for(section: Mapping[str, Any]) -> tuple[Format, ...]:
+    """The table, with the settings of a checkpoint's `quantization_config`."""
+    return tuple(each.configured(section) for each in FORMATS)
 
 
-def fp4_scaling(scheme: Scheme) -> Scaling | None:
-    return _FP4_SCALINGS.get(scheme.number)
+def format_named(key: str, dialect: str | None = None) -> Format:
+    """The one that m3q writes under this name, in that dialect if it has several."""
+    named = [each for each in FORMATS if each.key == key]
+    if not named:
+        raise InputError(f"m3q knows no format {key!r:.40}. A newer release may: upgrade m3q.")
+    return next((each for each in named if dialect in each.dialects), named[0])
 
 
-def storages(quantization_config: Mapping[str, Any]) -> tuple[Storage, ...]:
-    """The formats, in the order in which to ask them. Tensor types decide: configs name only one format."""
-    # These have GPTQ's names and shapes, with other zero points or another order of codes.
-    packing, revision = (quantization_config.get(key) for key in ("packing_format", "checkpoint_format"))
-    if (isinstance(packing, str) and "gptq" not in packing) or revision == "gptq_v2":
-        raise InputError(
-            f"config.json says that the weights are packed as {packing or revision}, which m3q does not read. "
-            "Export them as auto_round:auto_gptq, or start from the unquantized model."
-        )
-    match quantization_config.get("weight_block_size"):
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            block_fp8 = BlockFp8(rows, columns)
-        case _:
-            block_fp8 = BlockFp8()
-    four_bit = mxfp4.Mxfp4(), nvfp4.COMPRESSED_TENSORS, nvfp4.MODELOPT
-    eight_bit: tuple[Storage, ...] = *map(mxfp8.Mxfp8, mxfp8.SCALE_SUFFIXES), block_fp8
-    return (Gptq(_declared_symmetry(quantization_config)), PackQuantized(), *four_bit, *eight_bit, Plain())
+def plugin_formats() -> dict[str, Format]:
+    """By key, those that `quantize` writes and m3q's plugin serves: no dialect of stock vLLM declares them."""
+    return {each.key: each for each in FORMATS if each.key and not each.dialects}
 
 
-def _declared_symmetry(section: Mapping[str, Any]) -> bool | None:
-    """None if the config does not say, or if its rules for single modules disagree."""
-    tables = (table for key in ("dynamic", "extra_config") if isinstance(table := section.get(key), Mapping))
-    entries = [section, *(entry for table in tables for entry in table.values() if isinstance(entry, Mapping))]
-    said = {bool(entry["sym"]) for entry in entries if "sym" in entry}
-    return said.pop() if len(said) == 1 else None
+def dialect_format(dialect: str) -> Format:
+    """For a dialect that declares only one."""
+    return next(each for each in FORMATS if dialect in each.dialects)
+
+
+def compressed_tensors_scheme(name: str, weights: Mapping[str, Any]) -> Scheme | None:
+    return next(filter(None, (each.from_compressed_tensors(name, weights) for each in FORMATS)), None)
+
+
+def input_format(kind: str, bits: int, group_size: int | None) -> Format | None:
+    """The one that rounds activations dynamically to this type of compressed-tensors."""
+    return next(filter(None, (each.for_inputs(kind, bits, group_size) for each in FORMATS)), None)

@@ -2,7 +2,7 @@
 
 import torch
 
-from m3q.configs.scheme import GROUP_SIZES
+from m3q.configs.plan import GROUP_SIZES
 from m3q.kernels.nvrtc import HOPPER, Argument, library
 from m3q.kernels.packed import PackedMatrices
 from m3q.kernels.routing import Tasks, group_slots, sum_slots

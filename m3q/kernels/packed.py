@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 from m3q.formats import bitstream, integer
-from m3q.formats.spec import Shape
+from m3q.formats.base import Shape
 
 
 class PackedMatrices:

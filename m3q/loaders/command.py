@@ -6,19 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from m3q.checkpoint.source import Source
-from m3q.configs.auto_round import MIXED
+from m3q.configs.budget import Cache, ServeSettings, ServingBudget
 from m3q.configs.gpus import Gpus
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.plan_file import PlanFile
-from m3q.configs.serve import Cache, ServeSettings, ServingBudget
+from m3q.configs.quantization import MIXED
 from m3q.errors import InputError
-from m3q.loaders.preflight import servable_survey
-from m3q.loaders.served_model import SETTINGS_KEY, ServedModel, plan_from
-from m3q.models.planned import extent_of
-from m3q.models.survey import Survey
-from m3q.sizing.build import Build
-from m3q.sizing.command import Served, serve_options
-from m3q.sizing.hardware import serving_gpus
+from m3q.loaders.served_model import SETTINGS_KEY, ServedModel, plan_from, servable_index
+from m3q.models.index import ModelIndex
+from m3q.models.memory import serving_gpus
+from m3q.models.serve_options import Served, serve_options
+from m3q.models.sizes import Build, extent_of
 
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size"}
 _SHORT_FLAGS |= {"-ep": "--enable-expert-parallel", "-q": "--quantization", "-ac": "--attention-config"}
@@ -30,17 +28,17 @@ _BEYOND_THE_ESTIMATE = {"--cpu-offload-gb", "--data-parallel-size", "--kv-cache-
 def serve_command(name: str, settings: ServeSettings) -> tuple[list[str], list[str]]:
     """The command, and notes on it. Each of the user's `vllm_args` replaces m3q's option of that name."""
     source, given = Source.locate(name), _given_options(settings.vllm_args)
-    survey = Survey.open(source)
-    survey = servable_survey(name, survey.config, survey.specs)
-    served, budget = Served.of(survey), _budget(source, survey, settings, given)
+    index = ModelIndex.open(source)
+    index = servable_index(name, index.config, index.specs)
+    served, budget = Served.of(index), _budget(source, index, settings, given)
     if rounding := settings.rounding:
         if any(flag.startswith("--additional-config") for flag in given):
             raise InputError(
                 f'--additional-config would replace the widths. Put "{SETTINGS_KEY}": {json.dumps(rounding)} in it.'
             )
-        ServedModel.of(survey.config, rounding)  # it refuses what the plugin would
+        ServedModel.of(index.config, rounding)  # it refuses what the plugin would
         served = replace(
-            served, build=Build.planned(served.build.model, plan_from(rounding, survey.config)), has_plugin=True
+            served, build=Build.planned(served.build.model, plan_from(rounding, index.config)), has_plugin=True
         )
 
     options, notes = serve_options(served, budget, _gpus(settings, budget, given))
@@ -54,9 +52,9 @@ def serve_command(name: str, settings: ServeSettings) -> tuple[list[str], list[s
     return ["vllm", "serve", source.name, *(word for option in kept for word in option), *settings.vllm_args], notes
 
 
-def _budget(source: Source, survey: Survey, settings: ServeSettings, given: Mapping[str, str]) -> ServingBudget:
+def _budget(source: Source, index: ModelIndex, settings: ServeSettings, given: Mapping[str, str]) -> ServingBudget:
     """The plan file's or else the checkpoint's, with what this command line changes."""
-    budget = PlanFile.load(settings.plan, extent_of(survey.architecture)).serving if settings.plan else None
+    budget = PlanFile.load(settings.plan, extent_of(index.architecture)).serving if settings.plan else None
     if not budget:
         manifest = Manifest.of(source.folder)
         budget = ServingBudget.stored(manifest and manifest.serving, str(source.folder / MANIFEST_FILE))

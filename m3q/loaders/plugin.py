@@ -4,7 +4,7 @@
 def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
-    from m3q.configs.auto_round import MIXED
+    from m3q.configs.quantization import MIXED
     from m3q.loaders.vllm_config import MixedConfig
 
     register_quantization_config(MIXED)(MixedConfig)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from m3q.configs.scheme import PLAIN, Number
 from m3q.errors import InputError
 from m3q.formats import gptq, integer
-from m3q.formats.spec import Storage, TensorSpec
+from m3q.formats.base import Format, TensorSpec
+from m3q.formats.table import PLAIN
 from m3q.loaders.served_model import Matrix
 from m3q.models.model import is_finite
 
@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
 
 class Receiver:
-    def __init__(self, matrix: Matrix, share: Share, source_formats: Sequence[Storage]) -> None:
+    def __init__(self, matrix: Matrix, share: Share, source_formats: Sequence[Format]) -> None:
         """With `source_formats`, the matrix comes in one of them, and is rounded here."""
         self._matrix, self._share, self._source_formats = matrix, share, source_formats
         self._is_packed = matrix.scheme != PLAIN and not source_formats
@@ -61,7 +61,7 @@ class Receiver:
 
     def _check_packed(self, suffix: str, tensor: torch.Tensor) -> None:
         shape, scheme = self._matrix.shape, self._matrix.scheme
-        wanted = (gptq.layout(shape, scheme) | {"g_idx": TensorSpec("I32", shape[1:])}).get(suffix)
+        wanted = (scheme.layout(shape) | {"g_idx": TensorSpec("I32", shape[1:])}).get(suffix)
         if (found := TensorSpec.of(tensor)) != wanted:
             raise self._fault(suffix, f"is {found}, but config.json calls for {wanted or 'packed tensors'} ({scheme})")
         if suffix == "qzeros" and not torch.equal(tensor, _symmetric_zeros(shape, scheme, tensor.device)):
@@ -83,14 +83,16 @@ class Receiver:
         storage = next((storage for storage in self._source_formats if storage.claims(specs)), None)
         if (
             not storage
-            or storage.scheme(shape, specs).number is Number.INTEGER
-            or storage.layout(shape, specs) != specs
+            or not storage.is_source
+            or storage.layout(shape, storage.scheme_of(shape, specs), specs) != specs
         ):
             raise self._fault("weight", f"is {specs['weight']}, but config.json calls for floats {list(shape)}")
         if not is_finite(decoded := storage.decode(parts)):
             raise self._fault("weight", "holds NaN or infinite values")
         scheme = self._matrix.scheme
-        rounded = {"weight": decoded} if scheme == PLAIN else gptq.encode(integer.round_to_nearest(decoded, scheme))
+        rounded = (
+            {"weight": decoded} if scheme == PLAIN else scheme.format.encode(integer.round_to_nearest(decoded, scheme))
+        )
         for name, part in rounded.items():
             self._keep(name, part)
 

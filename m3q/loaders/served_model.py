@@ -7,21 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from m3q.configs.auto_round import AUTO_ROUND, MIXED, DeclaredSchemes
+from m3q.checkpoint.reader import Checkpoint
+from m3q.checkpoint.source import Source
 from m3q.configs.budget import Budget
-from m3q.configs.plan import Plan
-from m3q.configs.scheme import PLAIN, WIDTHS, Scheme, choices_text
+from m3q.configs.plan import BIT_WIDTHS, Plan, choices_text
+from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
-from m3q.formats.spec import Shape, Storage
-from m3q.formats.table import storages
+from m3q.formats.base import Format, Scheme, Shape, TensorSpec
+from m3q.formats.table import PLAIN, formats_for
 from m3q.models.architecture import Architecture
-from m3q.models.family import Family
-from m3q.models.inventory import quantization_section
-from m3q.models.planned import planned_scheme
+from m3q.models.dialects.auto_round import DeclaredSchemes
+from m3q.models.families.base import Family
+from m3q.models.families.table import FAMILIES, served_family
+from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.roles import Kind, Role
-from m3q.models.served import ServedModule, served_modules
-from m3q.models.table import FAMILIES, served_family
-from m3q.sizing.problem import Problem
+from m3q.models.served import ServedModule, naming_faults, served_modules
+from m3q.models.sizes import planned_scheme
+from m3q.quantize.budget import Problem
 
 SETTINGS_KEY = "m3q"  # in vLLM's --additional-config
 _SETTINGS: dict[str, Any] = {"bits": (int, float), "plan": str, "dense_bits": int, "group_size": int}
@@ -55,13 +57,13 @@ class ServedModel:
     architecture: Architecture
     modules: Mapping[str, ServedModule]  # by vLLM's prefix
     matrices: Mapping[Role, Matrix]
-    source_formats: tuple[Storage, ...]  # none, unless the matrices are rounded as they load
+    source_formats: tuple[Format, ...]  # none, unless the matrices are rounded as they load
     is_fp8: bool
 
     @classmethod
     def of(cls, config: Mapping[str, Any], settings: Mapping[str, Any] | None = None) -> "ServedModel":
         family, section = served_family(config), quantization_section(config)
-        architecture, formats, method = family.architecture(config), storages(section), section.get("quant_method")
+        architecture, formats, method = family.architecture(config), formats_for(section), section.get("quant_method")
         is_packed = method in (AUTO_ROUND, MIXED) and "bits" in section
         if is_packed and settings:
             raise InputError(
@@ -110,9 +112,25 @@ def _checked(matrix: Matrix) -> Matrix:
     if scheme == PLAIN:
         return matrix
     group_size = columns if scheme.group_size == -1 else scheme.group_size
-    if scheme.bits not in WIDTHS or group_size <= 0 or group_size % 32 or columns % group_size or rows % 32:
+    if scheme.bits not in BIT_WIDTHS or group_size <= 0 or group_size % 32 or columns % group_size or rows % 32:
         raise InputError(
-            f"{matrix.name} is {rows} × {columns} at {scheme}. m3q serves {choices_text(WIDTHS)} bits, with rows and "
-            "groups in multiples of 32. Quantize it with another group size."
+            f"{matrix.name} is {rows} × {columns} at {scheme}. m3q serves {choices_text(BIT_WIDTHS)} bits, with rows "
+            "and groups in multiples of 32. Quantize it with another group size."
         )
-    return Matrix(matrix.name, matrix.shape, Scheme(scheme.bits, group_size))
+    return Matrix(matrix.name, matrix.shape, Scheme(scheme.format, scheme.bits, group_size))
+
+
+def check_if_present(name: str, revision: str | None, config: Mapping[str, Any]) -> bool:
+    """False if the shards are not on this machine, as for a hub id at first, or a model streamed from a bucket."""
+    source = Source(name, Path(name)) if Path(name).is_dir() else Source.cached(name, revision)
+    if not source or not source.is_complete() or not any(source.folder.glob("*.safetensors")):
+        return False
+    servable_index(name, config, Checkpoint.open(source.folder).specs)
+    return True
+
+
+def servable_index(name: str, config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> ModelIndex:
+    index = ModelIndex.of(config, specs)
+    if faults := naming_faults(index.family, index.inventory.require_sound()):
+        raise InputError(f"{faults[0]} {convert_advice(name)}")
+    return index

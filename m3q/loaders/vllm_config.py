@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from m3q.configs.auto_round import AUTO_ROUND, MIXED
+from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class MixedConfig(QuantizationConfig):
 
     def check_files(self) -> None:
         """Once, as soon as the files are here: a hub model's arrive only as it loads."""
-        from m3q.loaders.preflight import check_if_present
+        from m3q.loaders.served_model import check_if_present
 
         if self._unchecked and check_if_present(*self._unchecked, self._model_config):
             self._unchecked = None

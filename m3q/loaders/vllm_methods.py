@@ -10,12 +10,11 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.model_loader.reload import types as reload_types
 
-from m3q.configs.scheme import PLAIN
 from m3q.errors import InputError
-from m3q.loaders.placement import Rank
+from m3q.formats.table import PLAIN
 from m3q.loaders.receiver import SUFFIXES
 from m3q.loaders.served_model import ServedModel
-from m3q.loaders.weights import ExpertWeights, LinearWeights
+from m3q.loaders.weights import ExpertWeights, LinearWeights, Rank
 from m3q.models.served import ServedModule
 
 _GATHERING = ("auto", "allgather_reducescatter")  # the only exchange that needs no kernel of vLLM's own

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 
-from m3q.configs.scheme import PLAIN
 from m3q.errors import InputError
+from m3q.formats.table import PLAIN
 from m3q.kernels.layers import PackedExperts, PackedLinear
 from m3q.kernels.packed import PackedMatrices
 from m3q.kernels.tiles import STEP_COLUMNS
-from m3q.loaders.placement import Rank, channel_span, dealt_experts, even_span
 from m3q.loaders.receiver import Receiver, Share
 from m3q.loaders.served_model import Matrix, ServedModel, convert_advice
 from m3q.models.roles import DOWN, GATE, UP, Kind, Role
@@ -24,6 +24,12 @@ _SHARD_IDS: Mapping[tuple[Kind | None, str], Hashable] = {
     (None, UP): 1,
 }
 _EXPERT_PARTS = {"w1": GATE, "w3": UP, "w2": DOWN}
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int = 0
+    count: int = 1
 
 
 def _packed_share(matrices: PackedMatrices, number: int, first_row: int, rows: slice, columns: slice) -> Share:
@@ -177,3 +183,24 @@ def _expert_matrices(model: ServedModel, layer: int, number: int) -> dict[str, M
     if found[GATE].scheme.bits != found[UP].scheme.bits:
         raise InputError(f"{found[GATE].name} and {found[UP].name} differ in width. {convert_advice()}")
     return found
+
+
+def dealt_experts(sizes: Sequence[int], rank: Rank, layer: int) -> list[int]:
+    """Largest first, each to the rank that has least: runs of ids could differ by half in bytes."""
+    loads, hands = [0] * rank.count, [list[int]() for _ in range(rank.count)]
+    for expert in sorted(range(len(sizes)), key=lambda expert: -sizes[expert]):
+        hands[lightest := loads.index(min(loads))].append(expert)
+        loads[lightest] += sizes[expert]
+    return sorted(hands[(rank.number + layer) % rank.count])
+
+
+def channel_span(width: int, unit: int, rank: Rank, layer: int) -> slice:
+    """Whole units of each expert's inner width. Where they do not divide evenly, the larger shares go round."""
+    units, turn = width // unit, (rank.number + layer) % rank.count
+    return slice(units * turn // rank.count * unit, units * (turn + 1) // rank.count * unit)
+
+
+def even_span(size: int, own: int, rank: Rank) -> slice:
+    """vLLM's own rule for a linear layer: equal runs, repeated where there are fewer than ranks, as of KV heads."""
+    start = rank.number * (size // own) // rank.count * own
+    return slice(start, start + own)

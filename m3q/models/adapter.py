@@ -1,5 +1,6 @@
 """A PEFT LoRA adapter, merged into each matrix as it is read."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -12,20 +13,69 @@ import torch
 from m3q.checkpoint.header import StoredTensor, read_header
 from m3q.checkpoint.reader import read_tensor
 from m3q.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from m3q.configs.patterns import pattern_finds
+from m3q.configs.stored import read_json
 from m3q.errors import InputError
-from m3q.formats.spec import Shape, TensorSpec
-from m3q.models.adapter_config import AdapterConfig
+from m3q.formats.base import Shape, TensorSpec
 from m3q.models.architecture import Architecture
-from m3q.models.family import Family
-from m3q.models.inventory import Inventory, allowed_shapes, is_stack, members_of, stored_shape
+from m3q.models.families.base import Family
+from m3q.models.index import Inventory, allowed_shapes, is_stack, members_of, stored_shape
 from m3q.models.roles import GATE_UP, Kind, Role
 
+# The other ways to start, such as PiSSA, change the base weights too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_NOT_MERGEABLE = ("alora_invocation_tokens", "layer_replication", "use_qalora", "fan_in_fan_out", "use_bdlora")
+_FIRST_WITH_UPRIGHT_STACKS = (0, 19, 1)
 _NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?P<wrapping>(?:\.base_layer)*)"
     r"(?:\.lora_(?P<piece>A|B|embedding_A|embedding_B|magnitude_vector))?(?P<suffix>\.weight)?"
 )
 _STACKS = ("gate_up_proj", "down_proj")  # transformers' parameters of a layer's experts
 _FACTORS_HELD = 8  # all experts of a stack have their factors in the same two tensors
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    alpha: float
+    alpha_by_pattern: Mapping[str, float]
+    is_rank_stabilized: bool
+    is_dora: bool
+    # Older releases of PEFT read stacked experts as [expert, in, out]. The shapes alone do not always tell.
+    transposes_stacks: bool | None  # None if it names no release
+
+    @classmethod
+    def load(cls, path: Path) -> "AdapterConfig":
+        config = read_json(path)
+        odd = {key: config[key] for key in _NOT_MERGEABLE if config.get(key)}
+        for key, allowed, default in (("peft_type", ("LORA",), None), ("init_lora_weights", _PLAIN_STARTS, True)):
+            odd |= {} if config.get(key, default) in allowed else {key: config.get(key)}
+        for key, value in odd.items():
+            raise InputError(
+                f"{path} has {key} {value!r:.40}, which m3q does not merge. Merge it with PEFT, then quantize."
+            )
+        alpha, patterns = config.get("lora_alpha"), config.get("alpha_pattern") or {}
+        if not isinstance(patterns, dict) or not all(
+            isinstance(n, int | float) and math.isfinite(n) for n in (alpha, *patterns.values())
+        ):
+            raise InputError(f"{path} needs numbers for lora_alpha and in alpha_pattern. Save the adapter again.")
+        release = tuple(map(int, re.findall(r"\d{1,6}", str(config.get("peft_version")))[:3]))
+        is_rank_stabilized, is_dora = bool(config.get("use_rslora")), bool(config.get("use_dora"))
+        return cls(
+            config["lora_alpha"],
+            patterns,
+            is_rank_stabilized,
+            is_dora,
+            release < _FIRST_WITH_UPRIGHT_STACKS if release else None,
+        )
+
+    def scale(self, module: str, rank: int) -> float:
+        """The first pattern that matches the end of the name counts. It may name the module's `weight` too."""
+        matching = (
+            alpha
+            for pattern, alpha in self.alpha_by_pattern.items()
+            if any(pattern_finds(rf"(.*\.)?({pattern})$", name, anchored=True) for name in (module, f"{module}.weight"))
+        )
+        return next(matching, self.alpha) / (rank**0.5 if self.is_rank_stabilized else rank)
 
 
 @dataclass(frozen=True)
@@ -71,7 +121,9 @@ class Adapter:
     ) -> "Adapter":
         """From its header alone. Every tensor must have a place in the model."""
         config, experts = AdapterConfig.load(folder / ADAPTER_CONFIG), architecture.experts
-        shapes = allowed_shapes(architecture) | {role: specs[name].shape for name, role in inventory.passengers.items()}
+        shapes = allowed_shapes(architecture) | {
+            role: specs[name].shape for name, role in inventory.passthrough.items()
+        }
         groups: dict[tuple[bool, str, str, str], dict[str, StoredTensor]] = defaultdict(dict)
         names = {}
         for name, tensor in read_header(folder / ADAPTER_WEIGHTS).items():
@@ -84,7 +136,7 @@ class Adapter:
         for key, pieces in sorted(groups.items()):  # a whole weight is replaced before any factors are added to it
             _, module, _, suffix = key
             for target in (module, *(f"{module}.{stack}" for stack in _STACKS)):
-                role = family.passenger_role(target + suffix) or family.role_of(target)
+                role = family.passthrough_role(target + suffix) or family.role_of(target)
                 members = members_of(role, experts) if role else []
                 if not role or not all(member in shapes for member in members):
                     continue

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from m3q.errors import InputError
-from m3q.formats.spec import Shape
+from m3q.formats.base import Shape
 from m3q.models.activation import Activation
 from m3q.models.indexer import Indexer
 from m3q.models.roles import DOWN, GATE, UP, Kind, Role

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad, rms_norm
 
-from m3q.formats.spec import Shape
+from m3q.formats.base import Shape
 from m3q.models.roles import Kind, Role
 
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from m3q.distributed.group import ALONE, ProcessGroup
 from m3q.errors import InputError
-from m3q.models.inventory import split_name
+from m3q.models.index import split_name
 from m3q.models.model import Model, Rounding, is_finite
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE_UP, MXFP8_KINDS, Kind, Role
-from m3q.ranks.team import ALONE, Team
 
 READ_AHEAD = 8  # experts on their way to a GPU; one thread cannot fill the link
 _BATCH_TOKENS = 4096
@@ -112,11 +112,11 @@ class Layer:
         arguments: Callable[[int, int], dict[str, Any]],
         device: torch.device,
         dtype: torch.dtype,
-        team: Team = ALONE,
+        ranks: ProcessGroup = ALONE,
     ) -> None:
         """`module` has no weights yet. `arguments(first, count)` gives the masks and positions of those windows."""
         self.model, self.index, self.module = model, index, module
-        self.device, self.dtype, self.team = device, dtype, team
+        self.device, self.dtype, self.ranks = device, dtype, ranks
         self.architecture = model.architecture
         self.has_experts = index in model.architecture.moe_layers
         self._arguments = arguments
@@ -154,7 +154,7 @@ class Layer:
 
     def batches(self, hidden: torch.Tensor) -> Sequence[torch.Tensor]:
         """Of this rank's windows."""
-        own = self.team.own(hidden)
+        own = self.ranks.own(hidden)
         return own.split(max(_BATCH_TOKENS // hidden.shape[1], 1)) if len(own) else ()
 
     def run_batch(self, batch: torch.Tensor, first: int = 0) -> tuple[torch.Tensor, Dispatch | None]:
@@ -177,23 +177,23 @@ class Layer:
             if dispatch:
                 batch_inputs.copy_(dispatch.inputs.view_as(batch))
                 routing.append((dispatch.choices, dispatch.weights))
-        self.team.fill(hidden)
+        self.ranks.all_gather_rows(hidden)
         if not self.has_experts:
             return None
-        if self.team.size > 1:
-            shares = self.team.gathered([[piece.cpu() for piece in pair] for pair in routing])
+        if self.ranks.world_size > 1:
+            shares = self.ranks.all_gather_object([[piece.cpu() for piece in pair] for pair in routing])
             routing = [(choices, weights) for share in shares for choices, weights in share]
         choices, weights = (torch.cat(pieces).to(self.device) for pieces in zip(*routing, strict=True))
-        return Dispatch(self.team.fill(inputs).flatten(0, 1), choices, weights, self.architecture.experts)
+        return Dispatch(self.ranks.all_gather_rows(inputs).flatten(0, 1), choices, weights, self.architecture.experts)
 
     def own_experts(self, dispatch: Dispatch | None) -> list[int]:
         """Those that this rank is to read and run."""
         unknown = [0] * (self.architecture.experts if self.has_experts else 0)
-        return self.team.deal(dispatch.token_counts() if dispatch else unknown)
+        return self.ranks.deal(dispatch.token_counts() if dispatch else unknown)
 
     def add_experts(self, hidden: torch.Tensor, dispatch: Dispatch) -> None:
         counts = dispatch.token_counts()
-        with self.team.adding_to(hidden):
+        with self.ranks.adding_to(hidden):
             for number, expert in self.experts([number for number in self.own_experts(dispatch) if counts[number]]):
                 self.add_expert(hidden, dispatch, number, expert)
 
@@ -203,11 +203,11 @@ class Layer:
     def add_products(
         self, hidden: torch.Tensor, dispatch: Dispatch, number: int, gate_up: Product, down: Product
     ) -> None:
-        round_inputs, round_middle = (rounding or _unchanged for rounding in self.expert_roundings)
+        round_inputs, round_intermediate = (rounding or _unchanged for rounding in self.expert_roundings)
         for tokens, _, weights in dispatch.assignments[number].pieces():
-            middle = self.architecture.activation(gate_up(round_inputs(dispatch.inputs.index_select(0, tokens))))
+            intermediate = self.architecture.activation(gate_up(round_inputs(dispatch.inputs.index_select(0, tokens))))
             # A server rounds before it weighs, so the weight must not reach the rounding.
-            hidden.flatten(0, 1).index_add_(0, tokens, down(round_middle(middle).mul_(weights)))
+            hidden.flatten(0, 1).index_add_(0, tokens, down(round_intermediate(intermediate).mul_(weights)))
 
     def expert(self, number: int) -> Expert:
         roles = (Role(Kind.EXPERT, part, self.index, number) for part in (GATE_UP, DOWN))

@@ -17,12 +17,11 @@ from typing import NamedTuple
 import torch
 
 from m3q.checkpoint.reader import Checkpoint
-from m3q.configs.scheme import PLAIN
 from m3q.errors import InputError, with_count
-from m3q.formats.plain import Plain
-from m3q.formats.scales import LARGEST_WEIGHT
-from m3q.formats.spec import DTYPES, Sampler
-from m3q.models.inventory import Inventory, StoredWeight, members_of
+from m3q.formats.base import DTYPES, Sampler
+from m3q.formats.faults import LARGEST_WEIGHT
+from m3q.formats.table import PLAIN
+from m3q.models.index import Inventory, StoredWeight, members_of
 from m3q.models.roles import Kind, Role
 
 # A matrix's typical size is the median, over rows, of their mean magnitude. Trained ones lie near 0.02, and FP8
@@ -92,13 +91,13 @@ def _batches(checkpoint: Checkpoint, inventory: Inventory) -> Iterator[list[tupl
     """Of matrices that are stored alike, and so can be decoded as one."""
     tensors, is_here = checkpoint.tensors, cache(Path.exists)
     weights = list(inventory.weights.items())
-    for name, role in inventory.passengers.items():
+    for name, role in inventory.passthrough.items():
         if (
             role.kind is Kind.VISION
-            and Plain().claims({"weight": (spec := tensors[name].spec)})
+            and PLAIN.format.claims({"weight": (spec := tensors[name].spec)})
             and len(spec.shape) == 2
         ):
-            weights.append((role, StoredWeight(name, spec.shape, Plain(), PLAIN, {"weight": name}, {})))
+            weights.append((role, StoredWeight(name, spec.shape, PLAIN, {"weight": name}, {})))
     alike = defaultdict(list)
     for role, stored in weights:
         found = [tensors[stored.tensors[suffix]] for suffix in sorted(stored.tensors)]
@@ -120,8 +119,9 @@ def _sizes(checkpoint: Checkpoint, experts: int, batch: list[tuple[Role, StoredW
     spots = [(int(place * rows), int(place * len(members) % 1 * (columns // width)) * width) for place in places]
     sampler = Sampler((rows, columns), spots, width, partial(_read_runs, checkpoint, [stored for _, stored in batch]))
 
-    values = first.storage.sample(sampler, first.scheme).float().nan_to_num_(0, 0, 0)
-    values = values.reshape(len(batch) * len(members), _RUNS, -1)
+    if (values := first.format.sample(sampler, first.scheme)) is None:
+        return []
+    values = values.float().nan_to_num_(0, 0, 0).reshape(len(batch) * len(members), _RUNS, -1)
     typical = values.abs().mean(-1).median(-1).values
     # Integer and FP4 codes are small numbers, which only their coarse steps give away.
     low, high = values.flatten(1).aminmax(dim=1)

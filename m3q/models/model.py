@@ -11,17 +11,18 @@ from typing import Any
 import torch
 
 from m3q.checkpoint.reader import CPU, Checkpoint, are_equal, read_config
-from m3q.checkpoint.shards import Entry
 from m3q.checkpoint.source import Source
-from m3q.configs.scheme import PLAIN
+from m3q.checkpoint.writer import Entry
 from m3q.errors import InputError
-from m3q.formats.scales import DAMAGED, F32_RANGE, range_fault
-from m3q.formats.spec import DTYPES, Activations, Shape, TensorSpec
+from m3q.formats.base import DTYPES, Activations, Shape, TensorSpec
+from m3q.formats.faults import DAMAGED, F32_RANGE, range_fault
+from m3q.formats.table import PLAIN
 from m3q.models.adapter import Adapter
 from m3q.models.architecture import Architecture
 from m3q.models.dialects.table import declared_activations
-from m3q.models.family import Family
-from m3q.models.inventory import (
+from m3q.models.families.base import Family
+from m3q.models.families.table import family_of, served_family
+from m3q.models.index import (
     Inventory,
     StoredWeight,
     allowed_shapes,
@@ -34,7 +35,6 @@ from m3q.models.inventory import (
 )
 from m3q.models.magnitudes import require_plausible, sampled_faults
 from m3q.models.roles import GATE, GATE_UP, UP, Kind, Role
-from m3q.models.table import family_of, served_family
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
@@ -148,32 +148,23 @@ class Model:
     def _shapes(self) -> dict[Role, Shape]:
         return allowed_shapes(self.architecture)
 
-    def describe(self, source: Source, fingerprint: str) -> dict[str, Any]:
-        """For the manifest of what is made from this model."""
-        return {
-            **source.describe(),
-            "fingerprint": fingerprint,
-            "family": self.family.model_types[0],
-            "total_bytes": self.checkpoint.total_bytes,
-        }
-
     def module_name(self, role: Role) -> str:
         """The checkpoint's own name for a weight, or the official one for a member of a stack."""
         stored = self.inventory.weights.get(role)
         return stored.module if stored else self.family.name_of(role)
 
-    def passenger(self, name: str) -> torch.Tensor:
+    def passthrough_tensor(self, name: str) -> torch.Tensor:
         """A vision or draft tensor, in the type that it is stored in."""
-        tensor = self._adapted(self.inventory.passengers[name], self.checkpoint.read(name))
+        tensor = self._adapted(self.inventory.passthrough[name], self.checkpoint.read(name))
         return require_finite(tensor, name) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
 
-    def passenger_entry(self, name: str) -> Entry:
+    def passthrough_entry(self, name: str) -> Entry:
         """For an output. It is a plain copy unless the adapter changes it."""
         tensor, is_changed = (
             self.checkpoint.tensors[name],
-            self.adapter and self.adapter.changes(self.inventory.passengers[name]),
+            self.adapter and self.adapter.changes(self.inventory.passthrough[name]),
         )
-        return Entry(tensor.spec, lambda: self.passenger(name)) if is_changed else Entry.copy_of(tensor)
+        return Entry(tensor.spec, lambda: self.passthrough_tensor(name)) if is_changed else Entry.copy_of(tensor)
 
     def expect(self, layers: Sequence[int | None], experts: Collection[int]) -> None:
         """These layers are the next to be read, and of their experts only these. None is all outside the layers."""
@@ -187,7 +178,7 @@ class Model:
     def _tensors_by_layer(self) -> dict[int | None, list[tuple[str, int | None]]]:
         """Each with its expert, in the order of the shards."""
         roles = {name: role for role, stored in self.inventory.weights.items() for name in stored.tensors.values()}
-        roles |= self.inventory.passengers
+        roles |= self.inventory.passthrough
         tensors, found = self.checkpoint.tensors, defaultdict(list)
         for name in sorted(roles, key=lambda name: (str(tensors[name].shard), tensors[name].offset)):
             found[roles[name].layer].append((name, roles[name].expert))
@@ -204,7 +195,7 @@ class Model:
         stored = self.inventory.weights[role]
         parts = self.parts(stored, device, index)
         try:
-            decoded = stored.storage.decode(parts)
+            decoded = stored.format.decode(parts)
         except InputError as error:
             raise InputError(f"{stored.module} cannot be decoded. {error}") from error
         peak = torch.stack(decoded.aminmax()).abs().max().item()

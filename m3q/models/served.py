@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from m3q.errors import with_count
 from m3q.models.architecture import Architecture
-from m3q.models.family import Family
-from m3q.models.inventory import Inventory, is_stack
+from m3q.models.families.base import Family
+from m3q.models.index import Inventory, is_stack
 from m3q.models.roles import DENSE_KINDS, DOWN, GATE, GATE_UP, UP, Kind, Role
 
 _FUSED_INTO = {**dict.fromkeys("qkv", "qkv_proj"), GATE: "gate_up_proj", UP: "gate_up_proj"}
@@ -68,7 +68,7 @@ def naming_faults(family: Family, inventory: Inventory) -> list[str]:
             misnamed[role.kind, role.part, unread].append(stored.module)
         elif not role.is_bias and stored.module in stored.tensors.values():
             misnamed[role.kind, role.part, "lacks its .weight ending"].append(stored.module)
-    for name, role in inventory.passengers.items():
+    for name, role in inventory.passthrough.items():
         if name != role.part:
             misnamed[role.kind, "", unread].append(name)
     faults = [f"{with_count(names)} {fault}." for (*_, fault), names in misnamed.items()]

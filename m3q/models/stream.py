@@ -1,14 +1,78 @@
-"""Run a model one layer at a time, so that memory does not depend on its depth."""
+"""Run a model one layer at a time, in transformers' own modules, so that memory does not depend on its depth."""
 
+import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
+from m3q.distributed.group import ALONE, ProcessGroup
+from m3q.errors import InputError
 from m3q.models.layer import Layer
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
-from m3q.models.skeleton import Head, Skeleton
-from m3q.ranks.team import ALONE, Team
+
+
+@dataclass(frozen=True)
+class Head:
+    norm: nn.Module
+    weight: torch.Tensor
+    divisor: float
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
+        """F32 logits. Give it few tokens at a time: M3's vocabulary makes them 0.8 MB each."""
+        return (self.norm(hidden) @ self.weight.T).float() / self.divisor
+
+
+class _Probe(nn.Module):
+    """Stands where a layer was, to learn what transformers would pass to it."""
+
+    def forward(self, hidden: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        self.arguments = arguments
+        return hidden
+
+
+class Skeleton:
+    def __init__(self, model: Model, length: int, attention: str, device: torch.device) -> None:
+        """For windows of `length`. `attention` names one of transformers' attention functions."""
+        from accelerate import init_empty_weights
+
+        self._model = model
+        try:
+            with init_empty_weights(include_buffers=False):
+                self._frame = model.family.skeleton(_plain_attention(model.checkpoint.config), length).eval()
+        except Exception as error:  # transformers' validation raises many unrelated types
+            raise InputError(f"transformers refuses config.json ({error}). Restore the model's own.") from error
+        self._frame.set_attn_implementation(attention)
+        self._frame.rotary_emb.to(device)
+        self._layers, self._norm = self._frame.layers, self._frame.norm
+        self._frame.layers = nn.ModuleList(_Probe() for _ in self._layers)
+        self._frame.norm = nn.Identity()
+
+    def prepare(self, embeddings: torch.Tensor, **given: Any) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+        """The first layer's input, and every layer's masks and positions."""
+        hidden = self._frame(inputs_embeds=embeddings, use_cache=False, **given).last_hidden_state
+        return hidden, [probe.arguments for probe in self._frame.layers]
+
+    def empty_layer(self, index: int) -> nn.Module:
+        return copy.deepcopy(self._layers[index])
+
+    def head(self, device: torch.device, dtype: torch.dtype) -> Head:
+        roles = Role(Kind.NORM, "final"), Role(Kind.HEAD)
+        gain, weight = (self._model.weight(role, device).to(dtype) for role in roles)
+        norm = copy.deepcopy(self._norm)
+        norm.load_state_dict({"weight": gain}, assign=True)
+        return Head(norm.requires_grad_(False), weight, self._model.architecture.logit_divisor)
+
+
+def _plain_attention(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy. For an attention that it lacks, transformers would fetch a kernel from the hub and run it."""
+    return {
+        key: _plain_attention(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in config.items()
+        if not key.endswith(("attn_implementation", "experts_implementation"))
+    }
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -20,9 +84,14 @@ class StreamedModel:
     """For unpadded windows of one length. It is differentiable, which `RaggedModel` is not."""
 
     def __init__(
-        self, model: Model, length: int, device: torch.device, dtype: torch.dtype | None = None, team: Team = ALONE
+        self,
+        model: Model,
+        length: int,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        ranks: ProcessGroup = ALONE,
     ) -> None:
-        self.model, self.length, self.device, self.team = model, length, device, team
+        self.model, self.length, self.device, self.ranks = model, length, device, ranks
         self.dtype = dtype or compute_dtype(device)
         self._skeleton = Skeleton(model, length, "sdpa", device)
         self._arguments: dict[int, list[dict[str, Any]]] = {}
@@ -41,10 +110,10 @@ class StreamedModel:
         def arguments(first: int, count: int) -> dict[str, Any]:
             return self._layer_arguments(count)[index]
 
-        experts = self.team.deal([0] * self.model.architecture.experts)
+        experts = self.ranks.deal([0] * self.model.architecture.experts)
         self.model.expect([index, index + 1 if then is None else then], experts)
         module = self._skeleton.empty_layer(index)
-        return Layer(self.model, index, module, arguments, self.device, self.dtype, self.team)
+        return Layer(self.model, index, module, arguments, self.device, self.dtype, self.ranks)
 
     def head(self) -> Head:
         return self._skeleton.head(self.device, self.dtype)

@@ -1,122 +1,179 @@
-"""A `quantize` recipe made definite: the tuning job, and where the widths come from."""
+"""A recipe made definite for one source and machine. It needs no weights, so it can refuse before they come."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from m3q import __version__
-from m3q.checkpoint.checksums import InputFiles
-from m3q.checkpoint.ownership import require_ancestors_spared
-from m3q.checkpoint.publish import side_files_of
-from m3q.checkpoint.reader import read_config
-from m3q.checkpoint.side_files import SideFiles
+from m3q.checkpoint.range_cache import open_within
 from m3q.checkpoint.source import Source
-from m3q.checkpoint.work import Identity, WorkFolder
-from m3q.configs.manifest import Manifest
+from m3q.checkpoint.work import WorkFolder
 from m3q.configs.progress import Progress
-from m3q.configs.recipe import Recipe
-from m3q.configs.scheme import Number
-from m3q.configs.stored import digest
+from m3q.configs.recipe import PRESETS, Effort, Engine, Preset, TuningRecipe
+from m3q.configs.units import user_path
+from m3q.data import CalibrationSet, load_calibration
+from m3q.distributed.group import ProcessGroup
 from m3q.errors import InputError
+from m3q.formats.base import Scheme
 from m3q.models.adapter import Adapter
-from m3q.models.survey import Survey
-from m3q.models.tokenizer import tokenizer_overrides
-from m3q.quantize.passes import Order
-from m3q.sizing.advice import shortfall
-from m3q.sizing.build import Blueprint
-from m3q.sizing.problem import Problem
-from m3q.tuning.device import require_visible
-from m3q.tuning.job import TuningJob
-from m3q.tuning.measure_cache import MeasureCache
+from m3q.models.architecture import Architecture
+from m3q.models.model import Model
+from m3q.models.stream import StreamedModel, compute_dtype
+from m3q.models.tokenizer import load_tokenizer
+from m3q.quantize.auto_round import require_auto_round
+from m3q.quantize.device import choose_device, limited_memory, named_device, require_visible
+from m3q.quantize.needs import Needs, stream_names
+from m3q.quantize.output import Output
+
+_WINDOWS = "calibration.json"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    recipe: Recipe
-    tuning: TuningJob
-    problem: Problem
-    survey: Survey
-    side_files: SideFiles
-    identity: Identity
+    """All that a rank needs to know before the layout."""
+
+    recipe: TuningRecipe
+    effort: Effort
+    device: torch.device
+    source: Source
+    fingerprint: str
+    architecture: Architecture
+    calibration: CalibrationSet | None
+    are_windows_pinned: bool = False  # by an unfinished run of a release that drew other windows from these files
+    engine: Engine = Engine.M3Q
+    costed_scheme: Scheme | None = None  # the format and group size for which to predict each expert's costs
+    chooses_widths: bool = False
+    measures_input_scales: bool = False
+    rounds_routers: bool = False
+
+    @classmethod
+    def prepare(cls, output: Output, recipe: TuningRecipe, progress: Progress, **demands: Any) -> "Job":
+        """Choose the device and load the calibration data. `demands` are the fields from `engine` on."""
+        source, index, work = output.source, output.index, output.work
+        if not index.architecture.moe_layers:
+            raise InputError("config.json describes no layer with experts, so there is nothing to quantize.")
+        if source.adapter:
+            Adapter.open(source.adapter, index.family, index.architecture, index.inventory, index.specs)
+        for name in recipe.devices:
+            require_visible(name)
+        device = choose_device(recipe.own_device, work.earlier_settings().get("device"), progress)
+        job = cls(
+            recipe=recipe,
+            effort=recipe.effort or (Effort.STANDARD if device.type == "cuda" else Effort.FAST),
+            device=device,
+            source=source,
+            fingerprint=output.identity.settings["source"],
+            architecture=index.architecture,
+            calibration=None,
+            **demands,
+        )
+        if job.engine is Engine.AUTO_ROUND:
+            require_auto_round()
+        progress.say(f"{index.family.title} from {source.name}, on {device}, at effort {job.effort}.")
+        if job.streams or recipe.calib:
+            return job._resumed(work, progress) or replace(job, calibration=job._load_calibration(progress))
+        if recipe.samples or recipe.seq_len:
+            progress.say("Plain rounding reads no data unless --calib is given, so --samples and --seq-len do nothing.")
+        return job
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.identity.settings)
+    def preset(self) -> Preset:
+        return PRESETS[self.effort]
+
+    @property
+    def windows(self) -> torch.Tensor:
+        return torch.from_numpy(self.calibration.windows) if self.calibration else torch.empty(0, 0)
 
     @property
     def measured_windows(self) -> torch.Tensor:
-        return self.tuning.measured_windows(for_widths=not self.problem.is_settled)
+        """m3q's tuner needs the measuring pass even with no widths to choose, for its output Hessians."""
+        tunes_itself = self.preset.tuning is not None and self.engine is Engine.M3Q
+        return self.windows[: self.preset.measured_windows if tunes_itself or self.chooses_widths else 0]
 
     @property
-    def measured_from(self) -> dict[str, Any]:
-        """What the costs hold for."""
-        made_from = {key: self.settings[key] for key in ("source", "calibration", "group_size", "seed")}
-        return made_from | {"tokens": self.measured_windows.numel()}
+    def streams(self) -> tuple[str, ...]:
+        return stream_names(self.preset, self.engine, self.measures_input_scales or self.rounds_routers)
 
     @property
-    def measure_cache(self) -> MeasureCache | None:
-        if not len(self.measured_windows) or self.recipe.fresh:
+    def needs(self) -> Needs:
+        itemsize = compute_dtype(self.device).itemsize
+        return Needs(self.architecture, self.preset, self.engine, len(self.streams), self.windows.numel(), itemsize)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """This job's share of what decides the output's bytes."""
+        return {
+            "calibration": self.calibration and self.calibration.digest,
+            "effort": self.effort.value,
+            "engine": self.engine.value,
+            "device": self.device.type,
+            "seed": self.recipe.seed,
+        }
+
+    def on_this_rank(self, device_name: str) -> "Job":
+        source, device = self.source.on_this_machine(), named_device(device_name)
+        if source.fingerprint() != self.fingerprint:
+            raise InputError(f"{source.name} differs from rank 0's. Give every machine the same files.")
+        if device.type != self.device.type:
+            raise InputError(f"It runs on {device}, and rank 0 on {self.device}. Give all ranks one kind.")
+        return replace(self, source=source, device=device)
+
+    @contextmanager
+    def streamed(self, ranks: ProcessGroup) -> Iterator[StreamedModel]:
+        """Open the source, within `--max-memory` and `--max-disk`."""
+        max_disk = self.recipe.max_disk
+        ranks = replace(ranks.on(self.device), has_fixed_shares=max_disk is not None)
+        capacity = max_disk and max_disk // ranks.local_world_size
+        with limited_memory(self.device, self.recipe.max_memory), open_within(self.source, capacity) as checkpoint:
+            model = Model.of(checkpoint, self.source.adapter)
+            yield StreamedModel(model, self.windows.shape[1], self.device, ranks=ranks)
+
+    def remember_windows(self, work: WorkFolder) -> None:
+        """The hub may answer differently next time, and a resumed run must not depend on that."""
+        if data := self.calibration:
+            record = {"asked": self._asked, "is_pinned": self.are_windows_pinned, **asdict(data)}
+            work.save_record(_WINDOWS, record | {"windows": data.windows.tolist()})
+
+    @property
+    def _asked(self) -> list[Any]:
+        source, recipe = self.source, self.recipe
+        return [
+            source.name,
+            source.revision,
+            list(recipe.calib),
+            recipe.samples,
+            recipe.seq_len,
+            recipe.seed,
+            self.effort,
+        ]
+
+    def _resumed(self, work: WorkFolder, progress: Progress) -> "Job | None":
+        """With the windows that an unfinished run here began with, if it was asked for the same."""
+        earlier = work.load_record(_WINDOWS) if work.has(_WINDOWS) else {}
+        # Files are read again, so that a change to one is noticed. Version 1 of the record has no such key.
+        is_pinned = earlier.get("is_pinned", True)
+        only_files = self.recipe.calib and all(user_path(name).exists() for name in self.recipe.calib)
+        if (only_files and not is_pinned) or earlier.get("asked") != self._asked:
             return None
-        checksum = partial(_checksum, self.tuning.source, self.identity.inputs)
-        return MeasureCache(
-            self.tuning.architecture, checksum, __version__, self.measured_from, self.settings["device"]
+        progress.say("Calibration: using the windows that this run started with.")
+        windows, sources = np.array(earlier["windows"], dtype=np.int64), tuple(earlier["sources"])
+        data = CalibrationSet(
+            windows, earlier["digest"], sources, earlier["counts"], earlier.get("source_fingerprint", {})
         )
+        return replace(self, calibration=data, are_windows_pinned=is_pinned)
 
-    @property
-    def order(self) -> Order:
-        fingerprint, group_size = self.settings["source"], self.problem.group_size
-        return Order(self.tuning, fingerprint, self.measured_windows, group_size, self.recipe.max_disk)
-
-
-def prepare(source: Source, recipe: Recipe, work: WorkFolder, progress: Progress) -> Job:
-    problem = _fitting(Problem.of(read_config(source.folder), recipe))
-    for name in recipe.devices:
-        require_visible(name)
-    survey = _sound_survey(source)  # before the calibration data, which may take minutes to fetch
-    require_ancestors_spared(work.output, source.folder)
-    inputs = InputFiles(source.files())
-    side_files = side_files_of(source, tokenizer_overrides(source), keeps_widths=False)
-    problem = _fitting(replace(problem, model=Blueprint.surveyed(survey)))
-    if (manifest := Manifest.of(source.folder)) and (bits := manifest.rounded_bits):
-        progress.say(f"warning: {source.name} was rounded to {bits:.3g} bits before, and the errors add up.")
-    for note in problem.notes:
-        progress.say(note)
-    own = replace(recipe, device=recipe.own_device, devices=())
-    tuning, file = TuningJob.prepare(source, own, work, progress, engine=recipe.engine), problem.file
-    pins = sorted(file.pinned.items()), sorted(problem.dense_pins.items())
-    settings = {
-        "source": source.fingerprint(),
-        "bits": problem.bits,
-        "dense_bits": problem.dense_bits,
-        "group_size": problem.group_size,
-        "mix": problem.mix.value,
-        "plan": digest(pins) if any(pins) else None,
-        **tuning.settings,
-    }
-    identity = Identity(settings, inputs, None if source.revision else side_files, problem.serving)
-    return Job(recipe, tuning, problem, survey, side_files, identity)
-
-
-def _checksum(source: Source, inputs: InputFiles) -> str:
-    return source.checksum_from(inputs.checksums())
-
-
-def _fitting(problem: Problem) -> Problem:
-    if not problem.fits(problem.at(problem.bits)):
-        raise InputError(shortfall(problem))
-    return problem
-
-
-def _sound_survey(source: Source) -> Survey:
-    survey = Survey.open(source)
-    for weight in survey.inventory.require_sound().weights.values():
-        if weight.scheme.number is Number.INTEGER:
-            raise InputError(
-                f"{weight.module} is already packed as integers, and rounding twice adds the errors up. "
-                "Quantize the original checkpoint."
-            )
-    if source.adapter:
-        Adapter.open(source.adapter, survey.family, survey.architecture, survey.inventory, survey.specs)
-    return survey
+    def _load_calibration(self, progress: Progress) -> CalibrationSet:
+        return load_calibration(
+            self.recipe.calib,
+            load_tokenizer=lambda: load_tokenizer(self.source),
+            vocab_size=self.architecture.vocab_size,
+            samples=self.recipe.samples,
+            seq_len=self.recipe.seq_len,
+            default_samples=self.preset.samples,
+            default_seq_len=self.preset.seq_len,
+            seed=self.recipe.seed,
+            say=progress.say,
+        )

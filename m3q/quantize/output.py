@@ -1,87 +1,162 @@
-"""The AutoRound checkpoint that `quantize` writes: which tensor goes where, and the config that describes it."""
+"""What every run that writes a checkpoint shares: the layout that it announces, its manifest, and publishing."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import torch
+from m3q.checkpoint.card import Serving, model_card
+from m3q.checkpoint.checksums import InputFiles, cached_checksum
+from m3q.checkpoint.ownership import is_as_written, require_ancestors_spared, require_replaceable
+from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE
+from m3q.checkpoint.side_files import SideFiles
+from m3q.checkpoint.source import Source
+from m3q.checkpoint.work import Identity, WorkFolder
+from m3q.checkpoint.writer import Entry, Shard, index_of, shard_name
+from m3q.configs.card import CARD_FILE
+from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest, library_versions
+from m3q.configs.progress import Progress
+from m3q.configs.stored import json_bytes
+from m3q.errors import InputError
+from m3q.formats.base import Scheme
+from m3q.models.index import ModelIndex
+from m3q.models.roles import Role
+from m3q.models.tokenizer import tokenizer_overrides
 
-from m3q.checkpoint.shards import Entry, Shard, shards_by_layer
-from m3q.configs.auto_round import AUTO_ROUND, MIXED, auto_round_config, transformers_reads, with_quantization
-from m3q.configs.plan import Plan
-from m3q.configs.scheme import PLAIN, Scheme
-from m3q.formats import gptq
-from m3q.formats.integer import QuantizedWeight
-from m3q.formats.spec import Shape
-from m3q.models.model import Model
-from m3q.models.planned import planned_scheme
-from m3q.models.roles import DENSE_KINDS, GATE, GATE_UP, UP, Kind, Role
-from m3q.tuning.grids import Rounded
+Report = dict[str, Any]  # of one layer; docs/formats.md defines the fields
+
+
+class Matrix(NamedTuple):
+    """One that the pipeline quantizes."""
+
+    module: str  # its name in the output
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class OutputLayout:
+    """An output before it is written: every tensor's name, type and shape, and the config. It is checked so first."""
+
+    shards: list[Shard]
+    config: dict[str, Any]
+    left_out: dict[str, str]  # tensors of the source, with the reasons
+    description: str
+    notes: list[str] = field(default_factory=list)
+    quantized: Mapping[Role, Matrix] = field(default_factory=dict)
+
+    @cached_property
+    def index(self) -> ModelIndex:
+        return ModelIndex.of(self.config, {name: spec for shard in self.shards for name, spec in shard.specs.items()})
+
+
+def shards_by_layer(entries: Iterable[tuple[int | None, str, Entry]], layers: int) -> list[Shard]:
+    """From each tensor's layer, name and entry. The first shard holds what lies outside the layers."""
+    grouped: dict[int | None, dict[str, Entry]] = defaultdict(dict)
+    for layer, name, entry in entries:
+        grouped[layer][name] = entry
+    return [Shard(shard_name(place, layers + 1), grouped[layer]) for place, layer in enumerate((None, *range(layers)))]
 
 
 @dataclass(frozen=True)
 class Output:
-    model: Model
-    plan: Plan
+    """A result in the making: what it is made from, and the folder where it is staged."""
 
-    @cached_property
-    def packed(self) -> dict[Role, tuple[Shape, Scheme]]:
-        """Every matrix that is quantized. Experts are always stored singly, with gate and up apart."""
-        architecture, stored = self.model.architecture, self.model.inventory.weights
-        shapes = {role: shape for role, shape in architecture.shapes().items() if role.kind is Kind.EXPERT}
-        # The others go by the source's own modules, which may fuse gate with up.
-        shapes |= {role: weight.shape for role, weight in stored.items() if role.kind in DENSE_KINDS}
-        schemes = {role: planned_scheme(self.plan, role) for role in shapes}
-        return {role: (shapes[role], scheme) for role, scheme in schemes.items() if scheme != PLAIN}
+    work: WorkFolder
+    source: Source
+    index: ModelIndex  # of the source
+    side_files: SideFiles
+    identity: Identity
 
-    @cached_property
-    def shards(self) -> dict[int | None, Shard]:
-        """What is not packed keeps its values: the same bytes if the source has it unquantized, otherwise BF16."""
-        model, tensors = self.model, self.model.checkpoint.tensors
-        entries: dict[int | None, dict[str, Entry]] = defaultdict(dict)
-        for name in model.inventory.passengers:
-            entries[None][name] = Entry(tensors[name].spec, partial(model.passenger, name))
-        for role, stored in model.inventory.weights.items():
-            if role.kind is not Kind.EXPERT and role not in self.packed:
-                entries[role.layer][stored.tensors.get("weight", f"{stored.module}.weight")] = model.unquantized(role)
-        for role, entry in self.packed.items():
-            module = model.module_name(role)
-            entries[role.layer] |= {f"{module}.{suffix}": Entry(spec) for suffix, spec in gptq.layout(*entry).items()}
-        return shards_by_layer(entries, model.architecture.layers)
+    @classmethod
+    def of(
+        cls, work: WorkFolder, source: Source, index: ModelIndex, *, holder: Source, keeps_widths: bool = False
+    ) -> "Output":
+        """Note the inputs as they are now. `holder` supplies the side files, its plan only if the widths are kept."""
+        for each in {source, holder}:
+            require_ancestors_spared(work.output, each.folder)
+        manifest, reserved = Manifest.of(holder.folder), [] if keeps_widths else [PLAN_FILE, MEASUREMENT_FILE]
+        if manifest and (
+            is_as_written(holder.folder, CARD_FILE, manifest) if manifest.checksums else manifest.conversion
+        ):
+            reserved.append(CARD_FILE)  # m3q's own card is replaced, and any other is kept
+        side_files = SideFiles(holder.folder, reserved, tokenizer_overrides(holder))
+        settings = {"source": source.fingerprint()}
+        identity = Identity(settings, InputFiles(source.files()), None if holder.revision else side_files)
+        return cls(work, source, index, side_files, identity)
 
-    def pack(self, into: dict[str, torch.Tensor], role: Role, weight: Rounded) -> None:
-        """Add the tensors of one quantized matrix, on the host, under their final names."""
-        assert isinstance(weight, QuantizedWeight)
-        if role.part == GATE_UP and role not in self.packed:
-            for part, half in zip((GATE, UP), weight.split(len(weight.codes) // 2), strict=True):
-                self.pack(into, role._replace(part=part), half)
-        else:
-            module = self.model.module_name(role)
-            into |= {f"{module}.{suffix}": tensor.cpu() for suffix, tensor in gptq.encode(weight).items()}
+    def with_settings(self, settings: Mapping[str, Any], serving: Mapping[str, Any] | None) -> "Output":
+        identity = replace(self.identity, settings={**self.identity.settings, **settings}, serving=serving)
+        return replace(self, identity=identity)
 
-    @property
-    def total_bytes(self) -> int:
-        return sum(shard.nbytes for shard in self.shards.values())
+    def source_checksum(self) -> str:
+        """It waits until the inputs are hashed."""
+        return self.source.checksum_from(self.identity.inputs.checksums())
 
-    @property
-    def stored_bits(self) -> float:
-        """Bits for each routed-expert weight, scales and zero points included."""
-        layouts = (gptq.layout(*entry) for role, entry in self.packed.items() if role.kind is Kind.EXPERT)
-        size = sum(spec.nbytes for layout in layouts for spec in layout.values())
-        return 8 * size / self.model.architecture.expert_weights
+    def begin(self, own_files: Iterable[str]) -> None:
+        """Start or resume. Side files are copied now, so that a fault in one shows before the long work."""
+        side_files = self.side_files.current()
+        new = dict.fromkeys([CONFIG_FILE, INDEX_FILE, CARD_FILE, *own_files]) | side_files.checksums()
+        require_replaceable(self.work.output, new)
+        self.work.begin(self.identity)
+        self.work.stage_side_files(side_files)
 
-    def config(self) -> dict[str, Any]:
-        """The source's own, with a section that describes the packing."""
-        name_of = self.model.module_name
-        schemes = {
-            stored.module: PLAIN
-            for role, stored in self.model.inventory.weights.items()
-            if role.layer is not None and len(stored.shape) == 2 and role.kind is not Kind.EXPERT
+    def confirm_source(self) -> None:
+        """Keep the source's checksums, and hold them against its own manifest: ours must not vouch for old damage."""
+        checksums, source = self.work.confirm_inputs(), self.source
+        manifest = None if source.revision else Manifest.of(source.folder)
+        for name, written in manifest.checksums.items() if manifest else ():
+            path = source.folder / name
+            if name.endswith(".safetensors") and (checksums.get(name) or cached_checksum(path)) != written:
+                raise InputError(
+                    f"{path} is not what m3q wrote. Copy or make it again. If you changed it on purpose, "
+                    f"delete {MANIFEST_FILE} there."
+                )
+
+    def complete(self, layout: OutputLayout, own_files: Mapping[str, bytes], reports: Sequence[Report]) -> Manifest:
+        """Make the staged folder a checkpoint, with the side files as they are now. Returns its manifest so far."""
+        self.confirm_source()
+        work, side_files, shards = self.work, self.side_files.current(), [shard.name for shard in layout.shards]
+        work.stage_side_files(side_files)
+        written = {INDEX_FILE: json_bytes(index_of(work.staged, shards)), **own_files}
+        for name, content in (written | {CONFIG_FILE: json_bytes(layout.config)}).items():
+            work.stage(name, content)
+        index = layout.index
+        return Manifest(
+            source=self._describe_source(),
+            settings=dict(self.identity.settings),
+            calibration=None,
+            versions=library_versions(),
+            expert_bits=index.expert_bits,
+            stored_bits=index.stored_bits,
+            total_bytes=index.total_bytes,
+            layers={str(n): {**reports[n], **index.bit_widths(n)} for n in index.architecture.moe_layers},
+            left_out=layout.left_out | side_files.left_out,
+            files=list(work.keep_staged([*side_files.contents(), *shards, *written, CONFIG_FILE])),
+            serving=dict(self.identity.serving) if self.identity.serving else None,
+        )
+
+    def publish(self, manifest: Manifest, serving: Serving, progress: Progress) -> Manifest:
+        """Add the card and the checksums, and move everything into place. Returns the manifest as it is written."""
+        self.work.stage(CARD_FILE, model_card(manifest, serving, self.side_files.folder / CARD_FILE).encode())
+        checksums = self.work.keep_staged([*manifest.files, CARD_FILE])
+        files = sorted([*checksums, MANIFEST_FILE])
+        manifest = replace(manifest, files=files, checksums=checksums, input_checksum=self.identity.checksum())
+        self.work.publish(manifest, progress)
+        return manifest
+
+    def _describe_source(self) -> dict[str, Any]:
+        """docs/formats.md describes each field."""
+        manifest = Manifest.of(self.source.folder)
+        own_bits = self.index.expert_bits if self.index.is_coarse else None
+        rounded_bits = (manifest and manifest.rounded_bits) or own_bits
+        return {
+            **self.source.describe(),
+            "fingerprint": self.identity.settings["source"],
+            "checksum": self.source_checksum(),
+            "family": self.index.family.model_types[0],
+            "total_bytes": self.index.total_bytes,
+            "is_rounded": rounded_bits is not None,
+            "rounded_bits": rounded_bits,
+            "earlier_adapters": manifest.adapters if manifest else [],
         }
-        schemes |= {name_of(role): scheme for role, (_, scheme) in self.packed.items()}
-        layers_prefix = name_of(Role(Kind.NORM, "input", 0)).partition(".0.")[0]
-        config = self.model.checkpoint.config
-        # The standard name is kept only where a stock loader gains by it.
-        method = AUTO_ROUND if transformers_reads(config.get("model_type"), {"quant_method": AUTO_ROUND}) else MIXED
-        return with_quantization(config, auto_round_config(method, schemes, layers_prefix))

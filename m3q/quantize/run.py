@@ -1,99 +1,176 @@
-"""`m3q quantize`, from the top."""
+"""`m3q quantize`: the target that spends a budget on bit widths, under the source's own names."""
 
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from m3q.checkpoint.card import Serving
 from m3q.checkpoint.ownership import output_folder
-from m3q.checkpoint.publish import begin, complete, publish, require_undamaged
+from m3q.checkpoint.reader import read_config
+from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.writer import Entry
 from m3q.configs.manifest import MEASUREMENT_FILE, PLAN_FILE, Manifest
-from m3q.configs.measurement import LayerCosts, Measurement
-from m3q.configs.plan import PLAN_FORMAT, Plan
-from m3q.configs.plan_file import PlanFile
+from m3q.configs.measurement import Measurement
+from m3q.configs.plan import DEFAULT_FORMAT, PLAN_FORMAT, Plan
 from m3q.configs.progress import Progress
+from m3q.configs.quantization import AUTO_ROUND, MIXED, transformers_reads, with_quantization
 from m3q.configs.recipe import Recipe
+from m3q.configs.stored import digest
 from m3q.configs.units import size_text
-from m3q.models.planned import extent_of
-from m3q.models.roles import Kind
-from m3q.models.survey import Survey
-from m3q.quantize import follower
-from m3q.quantize.job import Job, prepare
-from m3q.quantize.output import Output
-from m3q.quantize.passes import run_passes
-from m3q.quantize.preflight import require_feasible
-from m3q.quantize.record import manifest_of, serving_of
-from m3q.ranks.joining import assembled
-from m3q.ranks.team import ALONE, RankLost, Team
-from m3q.sizing.build import Build
-from m3q.tuning.team_store import TeamStore
+from m3q.errors import InputError
+from m3q.formats.table import PLAIN, format_named
+from m3q.models.dialects.auto_round import auto_round_config
+from m3q.models.index import ModelIndex
+from m3q.models.model import Model
+from m3q.models.roles import DENSE_KINDS, Kind, Role
+from m3q.models.serve_options import serve_flags
+from m3q.models.served import naming_faults
+from m3q.models.sizes import Blueprint, planned_scheme
+from m3q.quantize import pipeline
+from m3q.quantize.budget import Problem, shortfall
+from m3q.quantize.job import Job
+from m3q.quantize.output import Matrix, Output, OutputLayout, Report, shards_by_layer
+from m3q.quantize.sensitivity import Costs
 
 
 @torch.no_grad()
 def quantize(
-    source_name: str, recipe: Recipe, folder: Path | None, *, overwrite: bool = False, progress: Progress
+    name: str, recipe: Recipe, folder: Path | None, *, overwrite: bool = False, progress: Progress
 ) -> tuple[Path, Manifest]:
-    """On the leader, if there are several ranks."""
-    with ExitStack() as stack:
-        # torchrun's ranks are waiting already. Others are started only once there is work for them.
-        team = stack.enter_context(assembled((), follower.__name__))
-        work = stack.enter_context(WorkFolder.locked(output_folder(source_name, folder, recipe.label)))
-        job = prepare(work.locate(source_name).with_adapter(recipe.lora), recipe, work, progress)
-        if not (manifest := work.check_resume(job.identity, overwrite, progress)):
-            require_feasible(job, work, progress)
-            if team is ALONE:
-                team = stack.enter_context(assembled(recipe.devices, follower.__name__))
-            manifest = _make(job, team, work, progress)
-        with suppress(RankLost):  # the work is done
-            team.told(lambda: None)
-    return work.output, manifest
+    """On rank 0, if there are several ranks."""
+    with pipeline.leading() as ranks, WorkFolder.locked(output_folder(name, folder, recipe.label)) as work:
+        target = BudgetTarget.prepare(work.locate(name).with_adapter(recipe.lora), recipe, work, progress)
+        return work.output, pipeline.run(target.job, target, target.output, ranks, overwrite, progress)
 
 
-def _make(job: Job, team: Team, work: WorkFolder, progress: Progress) -> Manifest:
-    order = team.told(lambda: job.order)
-    with order.streamed(team) as stream, job.identity.inputs.hashing_in_background():
-        begin(work, job.identity, job.side_files.current(), [PLAN_FILE, MEASUREMENT_FILE])
-        job.tuning.remember_windows(work)
-        _stage_what_passes_through(Output(stream.model, job.problem.plan()), work)
-        if job.measure_cache and job.measure_cache.restore(work):
-            progress.say(f"Reusing the measurement in {job.measure_cache.folder}.")
-        settle = partial(_settled_plan, job, work, progress)
-        output, costs, reports = run_passes(order, stream, TeamStore(work, stream.team), settle, progress)
+@dataclass(frozen=True)
+class BudgetTarget:
+    recipe: Recipe
+    problem: Problem
+    job: Job
+    output: Output
+    progress: Progress
+    own_files = (PLAN_FILE, MEASUREMENT_FILE)
 
-    require_undamaged(job.tuning.source, work.confirm_inputs())
-    shards, config, side_files = list(output.shards.values()), output.config(), job.side_files.current()
-    files = complete(work, side_files, shards, config, [PLAN_FILE, *([MEASUREMENT_FILE] if costs else [])])
-    manifest = manifest_of(job, output, costs, reports, files)
-    survey = Survey.of(config, {name: spec for shard in shards for name, spec in shard.specs.items()})
-    return publish(work, job.identity, manifest, side_files, serving_of(survey, manifest), progress)
+    @classmethod
+    def prepare(cls, source: Source, recipe: Recipe, work: WorkFolder, progress: Progress) -> "BudgetTarget":
+        """Check the budget and the headers before the calibration data, which may take minutes to fetch."""
+        problem = _fitting(Problem.of(read_config(source.folder), recipe))
+        index = _sound_index(source, progress)
+        output = Output.of(work, source, index, holder=source)
+        problem = _fitting(replace(problem, model=Blueprint.indexed(index)))
+        for note in problem.notes:
+            progress.say(note)
+        scheme = format_named(problem.format).scheme(group_size=problem.group_size)
+        job = Job.prepare(
+            output, recipe, progress, engine=recipe.engine, costed_scheme=scheme, chooses_widths=not problem.is_settled
+        )
+        pins = sorted(problem.file.pinned.items()), sorted(problem.dense_pins.items())
+        settings = {
+            **({} if problem.format == DEFAULT_FORMAT else {"expert_format": problem.format}),
+            "bits": problem.bits,
+            "dense_bits": problem.dense_bits,
+            "group_size": problem.group_size,
+            "mix": problem.mix.value,
+            "plan": digest(pins) if any(pins) else None,
+            **job.settings,
+        }
+        return cls(recipe, problem, job, output.with_settings(settings, problem.serving), progress)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.problem.at(self.problem.bits).total_bytes
+
+    def draft(self, model: Model) -> OutputLayout:
+        return _layout_of(model, self.problem.plan())
+
+    def layout(self, model: Model, costs: Costs) -> OutputLayout:
+        """The widths are solved once: a newer solver must not change them under the layers already written."""
+        work = self.output.work
+        if not work.has_staged(PLAN_FILE):
+            work.stage(PLAN_FILE, PLAN_FORMAT.encode(self.problem.plan(costs).to_json()), resumable=True)
+        layout = _layout_of(model, self._staged_plan())
+        bits = f"{layout.index.expert_bits:.3f} bits, {layout.index.stored_bits:.3f} as stored"
+        self.progress.say(f"Plan: experts at {bits}; {size_text(layout.index.total_bytes)} in all.")
+        return layout
+
+    def publish(self, layout: OutputLayout, costs: Costs, reports: list[Report]) -> Manifest:
+        job, settings = self.job, self.output.identity.settings
+        plan = replace(self._staged_plan(), serving=self.problem.serving)
+        own_files = {PLAN_FILE: PLAN_FORMAT.encode(plan.to_json())}
+        if costs:
+            made_from = {key: settings[key] for key in ("source", "calibration", "group_size", "seed")}
+            measurement = Measurement(made_from | {"tokens": job.measured_windows.numel()}, costs)
+            own_files[MEASUREMENT_FILE] = measurement.encode()
+            # The tuner's count of tokens replaces this one, if it made one.
+            reports = [({"tokens": costs[n].tokens} if n in costs else {}) | each for n, each in enumerate(reports)]
+        manifest = self.output.complete(layout, own_files, reports)
+        manifest = replace(manifest, calibration=job.calibration.describe() if job.calibration else None)
+
+        # The output has the source's names and config, which are not always those that vLLM reads.
+        index = layout.index
+        is_official = index.family.serving.official_config(index.config) == index.config
+        needs_converting = not is_official or bool(naming_faults(index.family, index.inventory))
+        serving = Serving(layout.description, serve_flags(index, manifest.serving), True, needs_converting)
+        return self.output.publish(manifest, serving, self.progress)
+
+    def _staged_plan(self) -> Plan:
+        return replace(Plan.load(self.output.work.staged / PLAN_FILE), format=self.problem.format)
 
 
-def _stage_what_passes_through(output: Output, work: WorkFolder) -> None:
-    """First, so that a fault in these files shows before the long work."""
-    if not work.has_shard(output.shards[None]):
-        output.model.expect([None], experts=())
-        for role in output.model.inventory.weights:
-            if role.kind is Kind.INDEXER:  # short windows never run it, so measuring would not find a NaN there
-                output.model.weight(role)
-        work.stage_shard(output.shards[None], {})
+def _fitting(problem: Problem) -> Problem:
+    if not problem.fits(problem.at(problem.bits)):
+        raise InputError(shortfall(problem))
+    return problem
 
 
-def _settled_plan(job: Job, work: WorkFolder, progress: Progress, costs: dict[int, LayerCosts] | None) -> Plan:
-    """Solved once for each run: a newer solver must not change the widths under the layers already written."""
-    if costs:  # the source has been read twice by now
-        require_undamaged(job.tuning.source, work.confirm_inputs())
-    if not work.has_staged(PLAN_FILE):
-        work.stage(PLAN_FILE, PLAN_FORMAT.encode(job.problem.plan(costs).to_json()), resumable=True)
-    file = PlanFile.load(work.staged / PLAN_FILE, extent_of(job.tuning.architecture))
-    plan = replace(job.problem, file=file).plan()
-    build = Build.planned(job.problem.model, plan)
-    if costs:
-        work.stage(MEASUREMENT_FILE, Measurement(job.measured_from, costs).encode())
-    if job.measure_cache:
-        job.measure_cache.keep(work, job.tuning.needs.disk(build.total_bytes, 0))
-    bits = f"{plan.expert_bits:.3f} bits, {build.stored_bits:.3f} as stored"
-    progress.say(f"Plan: experts at {bits}; {size_text(build.total_bytes)} in all.")
-    return plan
+def _sound_index(source: Source, progress: Progress) -> ModelIndex:
+    index = ModelIndex.open(source)
+    for weight in index.inventory.require_sound().weights.values():
+        if not weight.format.is_source:
+            raise InputError(
+                f"{weight.module} is already packed ({weight.scheme}), and rounding twice adds the errors up. "
+                "Quantize the original checkpoint."
+            )
+    if (manifest := Manifest.of(source.folder)) and (bits := manifest.rounded_bits):
+        progress.say(f"warning: {source.name} was rounded to {bits:.3g} bits before, and the errors add up.")
+    return index
+
+
+def _layout_of(model: Model, plan: Plan) -> OutputLayout:
+    """Experts are stored singly, with gate and up apart. The others go by the source's modules, which may fuse them."""
+    weights, config = model.inventory.weights, model.checkpoint.config
+    roles = [role for role in model.architecture.shapes() if role.kind is Kind.EXPERT]
+    schemes = {role: planned_scheme(plan, role) for role in roles + [r for r in weights if r.kind in DENSE_KINDS]}
+    quantized = {role: Matrix(model.module_name(role), scheme) for role, scheme in schemes.items() if scheme != PLAIN}
+
+    def entries() -> Iterator[tuple[int | None, str, Entry]]:
+        """What is not packed keeps its values: the same bytes if the source has it unquantized, otherwise BF16."""
+        for name in model.inventory.passthrough:
+            yield None, name, Entry(model.checkpoint.tensors[name].spec, partial(model.passthrough_tensor, name))
+        for role, stored in weights.items():
+            if role.kind is not Kind.EXPERT and role not in quantized:
+                yield role.layer, stored.plain_name, model.unquantized(role)
+        for role, (module, scheme) in quantized.items():
+            for suffix, spec in scheme.layout(model.shape(role)).items():
+                yield role.layer, f"{module}.{suffix}", Entry(spec)
+
+    linears = (role for role in weights if role.layer is not None and role.kind is not Kind.EXPERT)
+    declared = {weights[role].module: PLAIN for role in linears if len(weights[role].shape) == 2}
+    layers_prefix = model.module_name(Role(Kind.NORM, "input", 0)).partition(".0.")[0]
+    # AutoRound's own name is kept only where a stock loader gains by it.
+    is_standard = plan.format == DEFAULT_FORMAT
+    is_read = is_standard and transformers_reads(config.get("model_type"), {"quant_method": AUTO_ROUND})
+    section = auto_round_config(AUTO_ROUND if is_read else MIXED, declared | dict(quantized.values()), layers_prefix)
+    kind = "integers in AutoRound's packing" if is_standard else format_named(plan.format).name
+    return OutputLayout(
+        shards_by_layer(entries(), model.architecture.layers),
+        with_quantization(config, section),
+        model.inventory.left_out(model.inventory.activation_scales),
+        f"{kind}, with a bit width for each expert",
+        quantized=quantized,
+    )

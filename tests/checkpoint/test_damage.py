@@ -7,7 +7,7 @@ import pytest
 from xxhash import xxh3_128
 
 from m3q.checkpoint import checksums
-from m3q.tuning import m3q_engine
+from m3q.quantize import engine
 from tests import runs
 from tests.runs import FailingRenames, convert, quantize, verify
 
@@ -103,7 +103,7 @@ def test_resume_refuses_a_changed_shard_and_follows_the_side_files(source, tmp_p
 
 
 def test_shard_changed_during_a_run_spoils_no_finished_work(source, tmp_path, monkeypatch):
-    tune = m3q_engine.tune_layer
+    tune = engine.tune_layer
 
     def change_at_layer_1(task, *rest):
         if task.layer.index == 1:
@@ -111,7 +111,7 @@ def test_shard_changed_during_a_run_spoils_no_finished_work(source, tmp_path, mo
         return tune(task, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(m3q_engine, "tune_layer", change_at_layer_1)
+        patch.setattr(engine, "tune_layer", change_at_layer_1)
         assert "during the run" in quantize(source, tmp_path / "out", *SMALL, status=2).stderr
     flip(source / SHARD)
     results = [runs.contents(quantize(source, tmp_path / name, *SMALL).folder) for name in ("out", "unbroken")]

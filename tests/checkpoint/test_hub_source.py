@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from m3q.checkpoint.range_cache import open_within
 from m3q.checkpoint.source import Source
-from m3q.checkpoint.spool import spooled
-from m3q.tuning import m3q_engine
+from m3q.quantize import engine
 from tests import runs, tiny
 from tests.hub import REPO
 
@@ -79,7 +79,7 @@ def test_next_layer_arrives_while_this_one_is_tuned(hub, trained, tmp_path, monk
     hub.publish(trained("m3"))
     model = Source.locate(str(trained("m3"))).described()
     last = {(t.shard.name, t.offset) for name, t in model.tensors.items() if ".layers.2." in name}
-    asked, tune, seen = threading.Event(), m3q_engine.tune_layer, []
+    asked, tune, seen = threading.Event(), engine.tune_layer, []
 
     def tune_layer(task, *rest):
         if task.layer.index == 0:
@@ -88,7 +88,7 @@ def test_next_layer_arrives_while_this_one_is_tuned(hub, trained, tmp_path, monk
             seen.append(asked.wait(20))
         return tune(task, *rest)
 
-    monkeypatch.setattr(m3q_engine, "tune_layer", tune_layer)
+    monkeypatch.setattr(engine, "tune_layer", tune_layer)
     runs.quantize(REPO, tmp_path / "out", *SMALL, "--max-disk", f"{CAP}b")
     assert seen == [True]
 
@@ -120,7 +120,7 @@ def test_any_reads_from_many_threads_give_the_files_bytes(hub, trained):
     expected, generator = tiny.read(trained("granite")), random.Random(0)
     largest = max(tensor.nbytes for tensor in expected.values())
     for capacity in (largest, 2 * largest + 999):
-        with spooled(Source.locate(REPO), capacity) as checkpoint, ThreadPoolExecutor(4) as pool:
+        with open_within(Source.locate(REPO), capacity) as checkpoint, ThreadPoolExecutor(4) as pool:
 
             def check(seed, checkpoint=checkpoint):
                 name, *others = random.Random(seed).sample(sorted(expected), 5)

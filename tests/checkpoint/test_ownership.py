@@ -84,7 +84,7 @@ def test_file_written_during_a_run_is_set_aside(made, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         runs.FailingRenames(patch, at="config.json")
         convert(made("m2", "mixed"), tmp_path / "out", status=1)
-    monkeypatch.setattr("m3q.checkpoint.publish.require_replaceable", lambda out, _: write(out, {"README.md": "mine"}))
+    monkeypatch.setattr("m3q.quantize.output.require_replaceable", lambda out, _: write(out, {"README.md": "mine"}))
     assert "README.md.kept" in convert(made("m2", "mixed"), tmp_path / "out").stderr
     assert (tmp_path / "out/README.md.kept").read_text() == "mine"
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from m3q.checkpoint.reader import INDEX_FILE, Checkpoint
 from m3q.checkpoint.writer import write_shard
 from m3q.errors import InputError
-from m3q.formats.spec import DTYPES
+from m3q.formats.base import DTYPES
 from tests import tiny
 
 SHARD = "model-00002-of-00002.safetensors"

@@ -8,28 +8,24 @@ import pytest
 
 from m3q.checkpoint.header import StoredTensor
 from m3q.checkpoint.reader import Checkpoint
-from m3q.convert.checks.findings import Findings
-from m3q.convert.checks.structure import check_structure
-from m3q.convert.decoded import draft_decoded
-from m3q.convert.draft import Naming
-from m3q.convert.native import draft_native
+from m3q.convert.naming import Naming, decoded_layout
+from m3q.convert.native import native_layout
+from m3q.convert.verify.findings import Findings
+from m3q.convert.verify.structure import check_structure
 from m3q.formats import nvfp4
-from m3q.models.inventory import split_name
+from m3q.models.index import ModelIndex, split_name
 from m3q.models.model import Model
-from m3q.models.survey import Survey
 from tests import real, runs, tiny
 
 
 def model_of(config, specs):
-    survey = Survey.of(config, specs)
+    index = ModelIndex.of(config, specs)
     tensors = {name: StoredTensor(spec, Path("shard"), place) for place, (name, spec) in enumerate(specs.items())}
-    return Model(
-        Checkpoint(Path(), config, tensors), survey.family, survey.architecture, survey.inventory.require_sound()
-    )
+    return Model(Checkpoint(Path(), config, tensors), index.family, index.architecture, index.inventory.require_sound())
 
 
-def checked(survey):
-    check_structure(survey, findings := Findings())
+def checked(index):
+    check_structure(index, findings := Findings())
     return findings
 
 
@@ -48,11 +44,11 @@ def modules(names):
 )
 def test_official_checkpoints_verify_and_keep_every_tensor_and_field(shared, name, method):
     config, specs = real.real_config(shared, name), real.real_specs(shared, name)
-    assert checked(Survey.of(config, specs)).problems == []
+    assert checked(ModelIndex.of(config, specs)).problems == []
 
-    draft = draft_native(Naming(model_of(config, specs), drops_vision=False))
-    assert draft.survey.specs == specs
-    found = checked(draft.survey)
+    draft = native_layout(Naming(model_of(config, specs), drops_vision=False))
+    assert draft.index.specs == specs
+    found = checked(draft.index)
     assert not found.problems and ["0.35" in warning for warning in found.warnings] == [True] * ("Flash" in name)
     assert draft.config.get("quantization_config", {}).get("quant_method") == method
     assert config.get("text_config", {}).items() <= draft.config.get("text_config", {}).items()
@@ -62,17 +58,17 @@ def test_published_quant_maps_onto_the_official_inventory_with_nothing_left_over
     config, specs = real.published(shared)
     model, official = model_of(config, specs), real.real_specs(shared, "MiniMax-M3")
     assert len(model.inventory.duplicates) == 1 + 519
-    assert draft_decoded(Naming(model, drops_vision=False)).survey.specs == official
+    assert decoded_layout(Naming(model, drops_vision=False)).index.specs == official
 
-    draft = draft_native(Naming(model, drops_vision=False))
-    assert modules(draft.survey.specs) == modules(official)
-    assert draft.survey.total_bytes == sum(
+    draft = native_layout(Naming(model, drops_vision=False))
+    assert modules(draft.index.specs) == modules(official)
+    assert draft.index.total_bytes == sum(
         s.nbytes for name, s in specs.items() if name not in model.inventory.duplicates
     )
-    assert checked(draft.survey).problems == []
+    assert checked(draft.index).problems == []
     assert draft.config["quantization_config"]["extra_config"].keys() <= modules(official)
 
-    text_only = draft_native(Naming(model, drops_vision=True)).survey
+    text_only = native_layout(Naming(model, drops_vision=True)).index
     assert modules(text_only.specs) == {
         m.removeprefix("language_model.") for m in modules(official) if m.startswith("language")
     }
@@ -102,7 +98,7 @@ def test_nvidias_own_m2_config_verifies_against_its_layout(shared):
             specs |= {f"{module}.{part}": layout for part, layout in parts.items()}
         elif suffix == "weight":
             specs[name] = type(spec)(spec.dtype.replace("F8_E4M3", "BF16"), spec.shape)
-    assert checked(Survey.of(config, specs)) == Findings()
+    assert checked(ModelIndex.of(config, specs)) == Findings()
 
 
 def test_commands_read_a_full_size_checkpoint_by_its_headers(shared, tmp_path, request):

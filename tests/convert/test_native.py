@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from m3q.configs.scheme import Scheme
-from m3q.formats import gptq
 from m3q.formats.integer import round_to_nearest
+from m3q.formats.table import INT
 from tests import runs, tiny
 from tests.runs import convert, verify
 
@@ -153,12 +152,12 @@ def test_text_only_drops_the_tower_and_says_so(made, tmp_path):
 
 
 def test_gate_and_up_of_different_widths_are_fused_without_loss(made, tmp_path):
-    schemes, source = {"w1": Scheme(2, 128), "w3": Scheme(4, 64)}, tiny.read(made("m2", None))
+    schemes, source = {"w1": INT.scheme(2, 128), "w3": INT.scheme(4, 64)}, tiny.read(made("m2", None))
     rounded = {part: round_to_nearest(source[f"{EXPERT}.{part}.weight"], scheme) for part, scheme in schemes.items()}
 
     def repack(tensors):
         for part, weight in rounded.items():
-            tensors |= {f"{EXPERT}.{part}.{suffix}": tensor for suffix, tensor in gptq.encode(weight).items()}
+            tensors |= {f"{EXPERT}.{part}.{suffix}": tensor for suffix, tensor in INT.encode(weight).items()}
 
     def declare(config):
         for part, scheme in schemes.items():

@@ -7,8 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from m3q.checkpoint.shards import Entry
-from m3q.formats.pack_quantized import SHAPE_SPEC
 from tests import runs, tiny
 from tests.runs import convert, verify
 
@@ -114,14 +112,14 @@ def test_other_results_and_the_source_are_protected(made, tmp_path, monkeypatch)
 
 
 def test_result_that_fails_its_own_check_is_not_published(made, tmp_path, monkeypatch):
-    monkeypatch.setattr("m3q.convert.repack._shape_entry", lambda _: Entry(SHAPE_SPEC, lambda: torch.tensor([1, 1])))
+    monkeypatch.setattr("m3q.formats.pack_quantized.PackQuantized.constant_part", lambda *_: torch.tensor([1, 1]))
     assert "weight_shape" in convert(made("m2", "by layer"), tmp_path / "out", status=1).stderr
     assert not (tmp_path / "out/config.json").exists()
 
 
 def test_too_little_disk_is_refused_unless_shards_can_be_linked(made, tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=100_000))
-    monkeypatch.setattr("m3q.convert.copying.clone", lambda *_: False)
+    monkeypatch.setattr("m3q.convert.run.clone", lambda *_: False)
     assert "100.0 kB is free" in convert(made("m2", "mixed"), tmp_path / "out", status=2).stderr
     convert(shutil.copytree(made("m2", "mixed"), tmp_path / "source"), tmp_path / "out", "vllm-native", "--link")
 

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from m3q.configs.scheme import Scheme
 from m3q.formats import bitstream, gptq
 from m3q.formats.integer import round_to_nearest
+from m3q.formats.table import INT
 from m3q.models.model import Model
 from m3q.models.roles import DOWN, Kind, Role
 from tests import runs, tiny
@@ -30,8 +30,8 @@ def declaring(**section):
 def as_gptq(source, folder, attention_bits=4, less=1, **settings):
     def pack(tensors):
         for module in linears(tensors):
-            weight, scheme = tensors.pop(f"{module}.weight"), Scheme(attention_bits if "attn" in module else 4, 128)
-            parts = gptq.encode(round_to_nearest(weight, scheme))
+            weight, scheme = tensors.pop(f"{module}.weight"), INT.scheme(attention_bits if "attn" in module else 4, 128)
+            parts = INT.encode(round_to_nearest(weight, scheme))
             parts["qzeros"] = gptq.symmetric_zeros(weight.shape, scheme, less=less)
             tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in parts.items()}
 

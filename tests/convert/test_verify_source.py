@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from m3q.convert.checks.findings import Findings
-from m3q.convert.checks.source_config import compare_configs
-from m3q.models.table import family_of
+from m3q.convert.verify.findings import Findings
+from m3q.convert.verify.source_config import compare_configs
+from m3q.models.families.table import family_of
 from tests import runs, tiny
 
 EXPERT = "model.layers.1.block_sparse_moe.experts"
@@ -46,7 +46,7 @@ def test_tuned_outliers_pass_and_damage_to_them_does_not(editable, tmp_path, mak
 
 
 def test_the_same_outliers_fail_if_the_tuner_is_not_held_to_the_tolerance(editable, tmp_path, monkeypatch):
-    monkeypatch.setattr("m3q.tuning.experts.strays", lambda *_: False)
+    monkeypatch.setattr("m3q.quantize.experts.strays", lambda *_: False)
     source, flags = editable("m2", with_outliers), ("--bits", 4, "--mix", "layer", "--effort", "fast")
     output = runs.quantize(source, tmp_path / "out", *flags).folder
     assert "differs from the source's" in runs.verify(output, "--source", source, status=1)["problems"][0]

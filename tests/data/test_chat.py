@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from m3q.convert.checks.tokenizer import _require_template
+from m3q.convert.verify.tokenizer import _require_template
 from m3q.data import sandbox
 from m3q.data.chat import ChatTemplate, apply_template
 from m3q.data.rows import parse_row

@@ -10,10 +10,10 @@ def _each_width_map_drawn_once(monkeypatch):
     """Drawing it is a quarter of a tiny evaluation."""
     draw = page.width_map
 
-    def remembered(survey):
-        key = str([survey.widths(layer) for layer in survey.architecture.moe_layers])
+    def remembered(index):
+        key = str([index.widths(layer) for layer in index.architecture.moe_layers])
         if key not in _DRAWN:
-            _DRAWN[key] = draw(survey)
+            _DRAWN[key] = draw(index)
         return _DRAWN[key]
 
     monkeypatch.setattr(page, "width_map", remembered)

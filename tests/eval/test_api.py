@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from m3q.configs.card import SCORES_SECTION
 from m3q.eval.backends.api import key_for
 from m3q.eval.comparison import compare
-from m3q.eval.report.card import add_scores
+from m3q.eval.report.rows import add_scores
 from m3q.eval.tasks.graded import Graded, Metric
 from tests import runs, tiny
 from tests.eval import tasks

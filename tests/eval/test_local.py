@@ -16,10 +16,10 @@ from m3q.eval.backends.local import LocalModel, Placement, generate, place
 from m3q.eval.backends.server import cause_in, gpu_setting
 from m3q.eval.conversation import Conversation, Prompt
 from m3q.eval.models import EvalModel
+from m3q.models.index import ModelIndex
 from m3q.models.model import Model
 from m3q.models.ragged import Run
-from m3q.models.survey import Survey
-from m3q.tuning.device import named_device
+from m3q.quantize.device import named_device
 from tests import real, runs, tiny
 from tests.eval import tasks
 
@@ -59,15 +59,15 @@ def test_replies_do_not_depend_on_their_neighbours(trained, monkeypatch):
 
 def test_published_m3_is_spread_over_two_cards_and_the_original_is_mostly_streamed(shared):
     cards = {torch.device("cuda", number): 141 * 10**9 for number in range(2)}
-    small = place(Survey.of(*real.published(shared)), cards | {torch.device("cuda", 2): 141 * 10**9})
+    small = place(ModelIndex.of(*real.published(shared)), cards | {torch.device("cuda", 2): 141 * 10**9})
     assert not small.streamed_bytes and len({*small.held.values()}) == 3 and small.cache_tokens > 100_000
-    large = place(Survey.of(real.real_config(shared, "MiniMax-M3"), real.real_specs(shared, "MiniMax-M3")), cards)
+    large = place(ModelIndex.of(real.real_config(shared, "MiniMax-M3"), real.real_specs(shared, "MiniMax-M3")), cards)
     assert 600e9 < large.streamed_bytes < 750e9 and large.cache_tokens > 50_000
 
 
 def test_cpu_keeps_weights_packed_only_when_it_is_short_of_room(made):
-    survey = Survey.open(Source.locate(str(made("m2", "mixed"))))
-    roomy, tight = (place(survey, {CPU: free}) for free in (10**9, 2 * 10**6))
+    index = ModelIndex.open(Source.locate(str(made("m2", "mixed"))))
+    roomy, tight = (place(index, {CPU: free}) for free in (10**9, 2 * 10**6))
     assert not roomy.is_packed and tight.is_packed and len(roomy.held) == len(tight.held) == 2
 
 

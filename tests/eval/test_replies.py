@@ -8,7 +8,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from m3q.eval.conversation import Conversation, Reply
-from m3q.eval.tasks.numeric import NUMERIC, stated_number
+from m3q.eval.tasks.harness import NUMERIC, stated_number
 from tests import runs, tiny
 from tests.eval import tasks
 

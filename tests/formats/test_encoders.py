@@ -6,9 +6,9 @@ from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 
-from m3q.configs.scheme import WIDTHS
+from m3q.configs.plan import BIT_WIDTHS
 from m3q.formats import fp4, mxfp4, nvfp4
-from m3q.formats.mxfp8 import Mxfp8
+from m3q.formats.fp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
 
 SEEDS = range(5)
@@ -38,7 +38,7 @@ def test_plain_fp4_is_within_a_quarter_of_each_groups_peak(name, seed):
     rounded = fp4.round_to_nearest(weight, scaling)
     low, high = scaling.byte_range
     assert low <= rounded.scale_bytes.min() and rounded.scale_bytes.max() <= high
-    size = scaling.scheme.group_size
+    size = scaling.group_size
     misses = (rounded.decode() - weight).abs().unflatten(1, (-1, size))
     # NVFP4's smallest scale bounds how finely a very small group is rounded.
     floor = nvfp4.SMALLEST_SCALE * rounded.global_scale if name == "nvfp4" else 0
@@ -55,14 +55,14 @@ def test_matrix_of_zeros_has_finite_scales_in_either_dialect(name):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_mxfp8_clips_nothing_and_rounds_its_own_values_to_themselves(seed):
     weight = weights(seed, decades=12)
-    decoded = Mxfp8().decode(Mxfp8().round_to_nearest(weight))
+    decoded = Mxfp8().round_to_nearest(weight, Mxfp8().scheme()).decode(torch.bfloat16)
     peaks = weight.float().abs().unflatten(1, (-1, 32)).amax(-1).repeat_interleave(32, dim=1)
     assert ((decoded.float() - weight).abs() <= weight.float().abs() / 16 + peaks / 2**17).all()
-    assert torch.equal(Mxfp8().decode(Mxfp8().round_to_nearest(decoded)), decoded)
+    assert torch.equal(Mxfp8().round_to_nearest(decoded, Mxfp8().scheme()).decode(torch.bfloat16), decoded)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("bits", BIT_WIDTHS)
 def test_pack_quantized_reads_what_compressed_tensors_packs(bits, seed):
     torch.manual_seed(seed)
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (3, 32 * (seed + 1)), dtype=torch.int8)

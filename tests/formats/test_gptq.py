@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from m3q.configs.scheme import GROUP_SIZES, WIDTHS, Scheme
+from m3q.configs.plan import BIT_WIDTHS, GROUP_SIZES
 from m3q.formats import gptq
+from m3q.formats.base import TensorSpec
 from m3q.formats.integer import round_to_nearest
-from m3q.formats.spec import TensorSpec
+from m3q.formats.table import INT
 
 
 def random_weight(seed):
@@ -15,7 +16,7 @@ def random_weight(seed):
 
 
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
-@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("bits", BIT_WIDTHS)
 def test_plain_rounding_packs_to_the_bytes_that_auto_round_writes(bits, group_size):
     pytest.importorskip("auto_round")
     from auto_round.data_type.int import quant_tensor_sym
@@ -27,24 +28,24 @@ def test_plain_rounding_packs_to_the_bytes_that_auto_round_writes(bits, group_si
     theirs = QuantLinear(bits, group_size, 256, 96, bias=False)
     theirs.pack(linear, scales.view(96, -1), zero_point, device="cpu")
 
-    ours = gptq.encode(round_to_nearest(weight, Scheme(bits, group_size)))
+    ours = INT.encode(round_to_nearest(weight, INT.scheme(bits, group_size)))
     # A group of zeros decodes to zeros under either sign of its scale.
     ours["scales"][:, 0] = ours["scales"][:, 0].copysign(theirs.scales[:, 0])
     for suffix, tensor in ours.items():
         assert tensor.numpy().tobytes() == getattr(theirs, suffix).contiguous().numpy().tobytes(), suffix
 
 
-@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("bits", BIT_WIDTHS)
 def test_packed_weight_has_the_announced_layout_and_decodes_exactly(bits):
-    scheme = Scheme(bits, 64)
+    scheme = INT.scheme(bits, 64)
     weight = round_to_nearest(random_weight(bits), scheme)
-    parts = gptq.encode(weight)
+    parts = INT.encode(weight)
     specs = {suffix: TensorSpec.of(tensor) for suffix, tensor in parts.items()}
-    assert specs == gptq.layout((96, 256), scheme)
-    assert gptq.Gptq().scheme((96, 256), specs) == scheme
+    assert specs == scheme.layout((96, 256))
+    assert INT.scheme_of((96, 256), specs) == scheme
     assert torch.equal(gptq.Gptq().decode(parts), weight.decode())
 
 
 def test_scales_stay_finite_for_weights_beyond_f16():
-    weight = round_to_nearest(torch.full((32, 32), 1e7), Scheme(2, 32))
+    weight = round_to_nearest(torch.full((32, 32), 1e7), INT.scheme(2, 32))
     assert weight.decode().isfinite().all()

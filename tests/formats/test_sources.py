@@ -4,15 +4,14 @@ import pytest
 import torch
 
 from m3q.formats import fp4
-from m3q.formats.block_fp8 import BlockFp8
-from m3q.formats.mxfp8 import Mxfp8
-from m3q.formats.spec import TensorSpec
-from m3q.formats.table import storages
+from m3q.formats.base import TensorSpec
+from m3q.formats.fp8 import BlockFp8, Mxfp8
+from m3q.formats.table import formats_for
 
 
 def decode(parts, shape, config=None):
     specs = {suffix: TensorSpec.of(tensor) for suffix, tensor in parts.items()}
-    storage = next(storage for storage in storages(config or {}) if storage.claims(specs))
+    storage = next(storage for storage in formats_for(config or {}) if storage.claims(specs))
     assert storage.layout(shape, specs) == specs
     return storage, storage.decode(parts).float()
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from m3q.configs.scheme import GROUP_SIZES, WIDTHS
+from m3q.configs.plan import BIT_WIDTHS, GROUP_SIZES
 from m3q.errors import InputError
 from m3q.formats import bitstream
 from m3q.kernels.layers import SETTING, PackedExperts, PackedLinear
@@ -72,7 +72,7 @@ def assert_rows_close(found, expected):
     assert ((found - expected).norm(dim=-1) <= TOLERANCE[found.dtype] * expected.norm(dim=-1)).all()
 
 
-@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("bits", BIT_WIDTHS)
 def test_linear_matches_at_every_batch_size(backend, bits):
     matrix, (decoded,) = random_matrices((640, 768), [bits])
     layer = PackedLinear("linear", matrix, torch.bfloat16, backend)

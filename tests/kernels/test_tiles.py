@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from m3q.configs.scheme import WIDTHS
+from m3q.configs.plan import BIT_WIDTHS
 from m3q.kernels.tiles import tiled_scales, tiled_words
 
 
@@ -16,7 +16,7 @@ def pair(words, bits, number):
 
 
 @pytest.mark.parametrize("is_gated", [False, True])
-@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("bits", BIT_WIDTHS)
 def test_each_register_of_each_lane_gets_its_codes_and_scale(bits, is_gated):
     codes = torch.randint(2**bits, (64, 256), dtype=torch.uint8, generator=torch.Generator().manual_seed(bits))
     words = tiled_words(codes, bits, is_gated).transpose(2, 3).reshape(2, 2, 32, 4, bits).tolist()

@@ -6,16 +6,16 @@ import random
 import pytest
 import torch
 
-from m3q.configs.auto_round import AUTO_ROUND, auto_round_config
-from m3q.configs.scheme import PLAIN, WIDTHS, Scheme
+from m3q.configs.plan import BIT_WIDTHS
+from m3q.configs.quantization import AUTO_ROUND
 from m3q.errors import InputError
-from m3q.formats import gptq
 from m3q.formats.integer import round_to_nearest
-from m3q.loaders.placement import Rank, dealt_experts
+from m3q.formats.table import INT, PLAIN
 from m3q.loaders.served_model import ServedModel, claims
-from m3q.loaders.weights import ExpertWeights, LinearWeights
+from m3q.loaders.weights import ExpertWeights, LinearWeights, Rank, dealt_experts
+from m3q.models.dialects.auto_round import auto_round_config
+from m3q.models.families.table import family_of
 from m3q.models.roles import DOWN, Kind
-from m3q.models.table import family_of
 from tests import tiny
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -37,10 +37,10 @@ class Checkpoint:
         self.source, self.stored, self.decoded, schemes = {}, {}, {}, {}
         for role, shape in ((role, shape) for role, shape in shapes.items() if role.layer == 1 and len(shape) == 2):
             self.source[role] = weight = (torch.randn(shape) * 3 * shape[1] ** -0.5).bfloat16()
-            bits = WIDTHS[(role.expert + (role.part == DOWN)) % 4] if role.kind is Kind.EXPERT else 8
-            scheme = PLAIN if role.kind in (Kind.INDEXER, Kind.ROUTER) else Scheme(bits, 128)
+            bits = BIT_WIDTHS[(role.expert + (role.part == DOWN)) % 4] if role.kind is Kind.EXPERT else 8
+            scheme = PLAIN if role.kind in (Kind.INDEXER, Kind.ROUTER) else INT.scheme(bits, 128)
             rounded = None if scheme == PLAIN else round_to_nearest(weight, scheme)
-            self.stored[role] = gptq.encode(rounded) if rounded else {"weight": weight}
+            self.stored[role] = INT.encode(rounded) if rounded else {"weight": weight}
             self.decoded[role], schemes[family.name_of(role)] = rounded.decode() if rounded else weight.float(), scheme
         self.section = auto_round_config(AUTO_ROUND, schemes, family.layers_prefix)
         self.model = ServedModel.of(self.source_config | {"quantization_config": self.section})

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from m3q.models.activation import Activation
-from m3q.models.table import family_of
+from m3q.models.families.table import family_of
 from tests import tiny
 
 M3 = family_of(tiny.m3_config()).architecture(tiny.m3_config()).activation

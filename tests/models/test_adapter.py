@@ -59,7 +59,7 @@ def m3_adapter(trained, tmp_path_factory):
 
 def merged_by_m3q(source, adapter):
     model = Model.load(Source.locate(str(source)).with_adapter(adapter))
-    tensors = {name: model.passenger(name) for name in model.inventory.passengers}
+    tensors = {name: model.passthrough_tensor(name) for name in model.inventory.passthrough}
     for role, stored in model.inventory.weights.items():
         is_stack = len(stored.shape) == 3  # the tuner reads those an expert at a time
         parts = [model.weight(role._replace(expert=n)) for n in range(8)] if is_stack else None

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from m3q.errors import InputError
+from m3q.models.families.table import family_of
 from m3q.models.model import Model
 from m3q.models.ragged import RaggedModel, Run
-from m3q.models.table import family_of
 from tests import runs, tiny
 from tests.models.test_ragged import logits as ragged_logits
 from tests.models.test_stream import CPU, streamed_logits

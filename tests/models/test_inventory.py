@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from m3q.errors import InputError
-from m3q.models.inventory import take_inventory
+from m3q.models.families.table import family_of
+from m3q.models.index import take_inventory
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
-from m3q.models.table import family_of
 from tests.real import real_config, real_specs
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2"
@@ -29,10 +29,10 @@ def test_real_checkpoints_are_accounted_for_with_nothing_left(shared, name, expe
     inventory = take_inventory(family, config, specs).require_sound()
 
     in_weights = [name for weight in inventory.weights.values() for name in weight.tensors.values()]
-    assert sorted([*in_weights, *inventory.passengers, *inventory.activation_scales]) == sorted(specs)
-    formats = Counter(w.storage.name for role, w in inventory.weights.items() if role.kind is Kind.EXPERT)
+    assert sorted([*in_weights, *inventory.passthrough, *inventory.activation_scales]) == sorted(specs)
+    formats = Counter(w.format.name for role, w in inventory.weights.items() if role.kind is Kind.EXPERT)
     assert formats == {expert_format: expert_matrices}
-    assert len(inventory.passengers) == vision
+    assert len(inventory.passthrough) == vision
     assert all(family.name_of(role) == weight.module for role, weight in inventory.weights.items())
 
 

@@ -3,9 +3,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from m3q.models.attention import History
 from m3q.models.model import Model
-from m3q.models.ragged import RaggedModel, Run
+from m3q.models.ragged import History, RaggedModel, Run
 from tests import tiny
 
 FAMILIES = ["m2", "m3", "granite"]
@@ -29,7 +28,7 @@ def opened(folder):
 def test_sequences_side_by_side_equal_transformers_on_each_alone(trained, family, in_pieces, monkeypatch):
     if in_pieces:
         monkeypatch.setattr("m3q.models.layer._BATCH_TOKENS", 57)
-        monkeypatch.setattr("m3q.models.attention._MASKED_QUERIES", 10)
+        monkeypatch.setattr("m3q.models.ragged._MASKED_QUERIES", 10)
     ragged, whole = opened(trained(family))
     for tokens, found in zip(SEQUENCES, logits(ragged, [Run(tokens) for tokens in SEQUENCES]), strict=True):
         torch.testing.assert_close(found, whole(input_ids=torch.tensor([tokens])).logits[0], atol=1e-4, rtol=1e-4)
@@ -37,7 +36,7 @@ def test_sequences_side_by_side_equal_transformers_on_each_alone(trained, family
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_continued_sequence_equals_the_whole_one(trained, family, monkeypatch):
-    monkeypatch.setattr("m3q.models.attention._GROWTH", 1)
+    monkeypatch.setattr("m3q.models.ragged._GROWTH", 1)
     (ragged, whole), tokens, history = opened(trained(family)), SEQUENCES[0], History()
     cuts = [0, 31, 32, 33, 34, 100, 101, 102]
     found = [logits(ragged, [Run([7, 8]), Run(tokens[a:b], a, history)])[1] for a, b in pairwise(cuts)]

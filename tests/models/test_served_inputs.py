@@ -10,9 +10,8 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
 from m3q.eval.backends.held import HeldLayer
 from m3q.formats import nvfp4
-from m3q.formats.block_fp8 import BlockFp8
+from m3q.formats.fp8 import BlockFp8, Mxfp8
 from m3q.formats.mxfp4 import Mxfp4
-from m3q.formats.mxfp8 import Mxfp8
 from m3q.models.model import Model
 from m3q.models.ragged import RaggedModel, Run
 from m3q.models.roles import DOWN, Kind, Role
@@ -41,10 +40,10 @@ def mxfp8_rounding(inputs):
 @pytest.mark.parametrize(
     ("storage", "scale", "expected"),
     [
-        (nvfp4.COMPRESSED_TENSORS, 64.0, lambda x: library_rounding(x, "NVFP4", torch.tensor([64.0]))),
+        (nvfp4.Nvfp4(), 64.0, lambda x: library_rounding(x, "NVFP4", torch.tensor([64.0]))),
         (nvfp4.MODELOPT, 2**-10, lambda x: library_rounding(x, "NVFP4", torch.tensor([1024.0]))),  # which clips
         (
-            nvfp4.COMPRESSED_TENSORS,
+            nvfp4.Nvfp4(),
             None,
             lambda x: torch.stack([library_rounding(row, "NVFP4", 2688 / row.abs().max()[None]) for row in x]),
         ),

@@ -9,8 +9,8 @@ import pytest
 
 from m3q.checkpoint.checksums import InputFiles
 from m3q.checkpoint.work import Identity, WorkFolder
-from m3q.sizing.solve import solve
-from m3q.tuning import m3q_engine
+from m3q.quantize import engine
+from m3q.quantize.allocate import solve
 from tests import runs
 from tests.runs import FailingRenames, quantize
 
@@ -33,13 +33,13 @@ main()
 
 @pytest.fixture
 def tuned_layers(monkeypatch):
-    indices, tune = [], m3q_engine.tune_layer
+    indices, tune = [], engine.tune_layer
 
     def spy(task, *rest):
         indices.append(task.layer.index)
         return tune(task, *rest)
 
-    monkeypatch.setattr(m3q_engine, "tune_layer", spy)
+    monkeypatch.setattr(engine, "tune_layer", spy)
     return indices
 
 
@@ -98,8 +98,8 @@ def test_resume_depends_neither_on_the_hub_nor_on_the_solver(trained, tmp_path, 
     command = trained("m2"), tmp_path / "out", *SMALL, "--seq-len", 32, "--overwrite"
     stop_at("report-1.json", monkeypatch, *command, calibrated=False)
     plan = (tmp_path / "out/.m3q-work/staged/m3q-plan.json").read_text()
-    monkeypatch.setattr("m3q.tuning.job.load_calibration", lambda *_, **__: pytest.fail("fetched again"))
-    monkeypatch.setattr("m3q.sizing.problem.solve", lambda costs, _, *rest: solve(costs, 8, *rest))
+    monkeypatch.setattr("m3q.quantize.job.load_calibration", lambda *_, **__: pytest.fail("fetched again"))
+    monkeypatch.setattr("m3q.quantize.budget.solve", lambda costs, _, *rest: solve(costs, 8, *rest))
     quantize(*command, calibrated=False)
     assert tuned_layers == [0, 1, 1]
     assert (tmp_path / "out/m3q-plan.json").read_text() == plan
@@ -126,7 +126,7 @@ def test_ctrl_c_says_how_to_go_on(trained, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(m3q_engine, "tune_layer", interrupt)
+    monkeypatch.setattr(engine, "tune_layer", interrupt)
     assert "run the same command" in quantize(trained("m2"), tmp_path / "out", *SMALL, status=130).stderr
 
 

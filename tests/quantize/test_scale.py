@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from m3q.tuning import m3q_engine
-from m3q.tuning.experts import ExpertTuner
-from m3q.tuning.needs import Needs
+from m3q.quantize import engine
+from m3q.quantize.experts import ExpertTuner
+from m3q.quantize.needs import Needs
 from tests import runs, tiny
 from tests.hub import REPO
 
@@ -77,7 +77,7 @@ def deep(tmp_path_factory):
 
 def test_rehearsal_tries_the_first_layers_forecasts_the_rest_and_keeps_nothing(deep, hub, tmp_path, monkeypatch):
     hub.publish(deep)
-    clock, tuned, tune = SimpleNamespace(now=0.0), [], m3q_engine.tune_layer
+    clock, tuned, tune = SimpleNamespace(now=0.0), [], engine.tune_layer
 
     def tune_for_a_minute(task, *rest):
         tuned.append(task.layer.index)
@@ -88,8 +88,8 @@ def test_rehearsal_tries_the_first_layers_forecasts_the_rest_and_keeps_nothing(d
         clock.now += 1e-6
         return clock.now
 
-    monkeypatch.setattr(m3q_engine, "tune_layer", tune_for_a_minute)
-    monkeypatch.setattr("m3q.rehearsal.stopwatch.time", SimpleNamespace(monotonic=monotonic))
+    monkeypatch.setattr(engine, "tune_layer", tune_for_a_minute)
+    monkeypatch.setattr("m3q.rehearse.time", SimpleNamespace(monotonic=monotonic))
     pins = {"format": "m3q-plan", "version": 1, "pins": [{"layers": "1,7", "experts": 0, "bits": 8}]}
     (tmp_path / "plan.json").write_text(json.dumps(pins))
     flags = "--samples", 4, "--plan", tmp_path / "plan.json"

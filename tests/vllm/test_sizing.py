@@ -6,10 +6,9 @@ import shlex
 import pytest
 
 from m3q.checkpoint.reader import read_config
-from m3q.configs.scheme import PLAIN
-from m3q.sizing.build import Blueprint, Build
-from m3q.sizing.layout import Layout
-from m3q.sizing.memory import token_numbers
+from m3q.formats.table import PLAIN
+from m3q.models.memory import Layout, token_numbers
+from m3q.models.sizes import Blueprint, Build
 from tests import manual, runs
 from tests.vllm import engine
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from m3q.checkpoint.disk import require_disk
+from m3q.checkpoint.writer import require_disk
+from m3q.configs.budget import Cache
 from m3q.configs.evaluation import NO_REFERENCE, Backend, Evaluation
 from m3q.configs.progress import Progress
-from m3q.configs.serve import Cache
 from m3q.configs.stored import digest
 from m3q.configs.units import size_text
 from m3q.errors import InputError
@@ -145,7 +145,7 @@ class Answerer:
         return cache_folder(self.model, self.settings, v1_key if is_same else None)
 
     def _placement(self) -> Placement:
-        return place(self.model.survey, free_memory(self.device, every_gpu=":" not in self.evaluation.device))
+        return place(self.model.index, free_memory(self.device, every_gpu=":" not in self.evaluation.device))
 
     def _work(
         self, questions: Sequence[Question], progress: Progress
@@ -188,8 +188,8 @@ def _local_backend(model: EvalModel, evaluation: Evaluation, device: torch.devic
         return Backend.TORCH, "vLLM is not installed"
     if ":" in evaluation.device:
         return Backend.TORCH, "--device names one GPU"
-    if model.survey.total_bytes > _FITS_VLLM * sum(free_memory(device, every_gpu=True).values()):
+    if model.index.total_bytes > _FITS_VLLM * sum(free_memory(device, every_gpu=True).values()):
         return Backend.TORCH, "it is too large for vLLM on these GPUs"
-    if naming_faults(model.survey.family, model.survey.inventory):
+    if naming_faults(model.index.family, model.index.inventory):
         return Backend.TORCH, "vLLM does not read its layout"
     return Backend.VLLM, "vLLM is installed and the model fits the GPUs"

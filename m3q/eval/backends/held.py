@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from m3q.configs.scheme import Number
-from m3q.formats.gptq import Gptq
-from m3q.kernels.layers import PackedExperts, PackedLinear
+from m3q.formats.integer import IntegerFormat
+from m3q.kernels.layers import PackedExperts, PackedLinear, PlainLinear
 from m3q.kernels.packed import PackedMatrices
-from m3q.kernels.plain import PlainLinear
-from m3q.models.inventory import members_of
+from m3q.models.index import members_of
 from m3q.models.layer import Layer
 from m3q.models.roles import DOWN, GATE_UP, Kind, Role
 
@@ -51,18 +49,19 @@ def _packed(layer: Layer, roles: Sequence[Role]) -> PackedMatrices | None:
     members = [dict.fromkeys(map(model.inventory.holder, members_of(role, 1))) for role in roles]
     weights = [[model.inventory.weights[holder] for holder in holders if holder] for holders in members]
     schemes = [{weight.scheme for weight in stacked} for stacked in weights]
-    kinds = {(scheme.number, scheme.group_size) for each in schemes for scheme in each}
-    if any(len(each) > 1 for each in schemes) or len(kinds) > 1 or min(kinds)[0] is not Number.INTEGER:
+    kinds = {(isinstance(scheme.format, IntegerFormat), scheme.group_size) for each in schemes for scheme in each}
+    if any(len(each) > 1 for each in schemes) or len(kinds) > 1 or not min(kinds)[0]:
         return None
     matrices = PackedMatrices(model.shape(roles[0]), [each.pop().bits for each in schemes], min(kinds)[1], layer.device)
     for number, stacked in enumerate(weights):
         words, scales = [], []
         for weight in stacked:
             parts = model.parts(weight, layer.device)
-            if isinstance(weight.storage, Gptq) and not weight.storage.is_plain(parts, weight.shape, weight.scheme):
+            assert isinstance(weight.format, IntegerFormat)
+            if not weight.format.is_symmetric_in_order(parts, weight.shape, weight.scheme):
                 return None
-            words.append(parts["qweight"].T if "qweight" in parts else parts["weight_packed"])
-            scales.append(parts["scales"].T if "qweight" in parts else parts["weight_scale"])
+            words.append(weight.format.words(parts))
+            scales.append(weight.format.group_scales(parts))
         matrices.words_of(number).copy_(torch.cat(words))
         matrices.scales[number] = torch.cat(scales)
     return matrices

@@ -11,17 +11,15 @@ from typing import Any
 import psutil
 import torch
 
-from m3q.configs.scheme import Number
 from m3q.errors import CheckError
 from m3q.eval.backends.held import HeldLayer
 from m3q.eval.conversation import Continuation, Conversation, Likelihood, Prompt, Reply
-from m3q.models.attention import History
+from m3q.formats.integer import IntegerFormat
+from m3q.models.index import ModelIndex
 from m3q.models.model import Model, is_finite
-from m3q.models.ragged import RaggedModel, Run
+from m3q.models.ragged import History, RaggedModel, Run
 from m3q.models.roles import Kind
-from m3q.models.skeleton import Head
-from m3q.models.stream import compute_dtype
-from m3q.models.survey import Survey
+from m3q.models.stream import Head, compute_dtype
 
 _USABLE = 0.85  # of free memory; the rest is for activations, and for loading a layer
 _MOST_FOR_WEIGHTS = 0.9  # of that; the rest is for keys and values
@@ -51,33 +49,33 @@ def free_memory(main: torch.device, every_gpu: bool) -> dict[torch.device, int]:
     return {device: torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) for device in devices}
 
 
-def place(survey: Survey, free: Mapping[torch.device, int]) -> Placement:
+def place(index: ModelIndex, free: Mapping[torch.device, int]) -> Placement:
     """Spread the layers over the devices. The first device is the main one."""
-    main, architecture = next(iter(free)), survey.architecture
+    main, architecture = next(iter(free)), index.architecture
     itemsize = compute_dtype(main).itemsize
     room = {device: int(_USABLE * size) for device, size in free.items()}
     room[main] -= architecture.vocab_size * architecture.hidden_size * itemsize
     # A CPU's kernel decodes a matrix for every product, so where there is room that is done once instead.
-    sizes = _layer_bytes(survey, itemsize, is_packed=False)
+    sizes = _layer_bytes(index, itemsize, is_packed=False)
     is_packed = main.type == "cuda" or sizes.total() > _MOST_FOR_WEIGHTS * room[main]
-    sizes = _layer_bytes(survey, itemsize, is_packed)
+    sizes = _layer_bytes(index, itemsize, is_packed)
     held = _spread(sizes, room)
 
     token_bytes: Counter[torch.device] = Counter()
     for layer, size in sizes.items():
         token_bytes[held.get(layer, main)] += sum(architecture.cached_numbers(layer)) * itemsize
         room[held.get(layer, main)] -= size * (layer in held)
-    stored = ((role.layer, weight) for role, weight in survey.inventory.weights.items() if role.layer is not None)
-    streamed = sum(survey.bytes_of(weight) for layer, weight in stored if layer not in held)
+    stored = ((role.layer, weight) for role, weight in index.inventory.weights.items() if role.layer is not None)
+    streamed = sum(index.bytes_of(weight) for layer, weight in stored if layer not in held)
     return Placement(main, held, is_packed, streamed, min(room[device] // size for device, size in token_bytes.items()))
 
 
-def _layer_bytes(survey: Survey, itemsize: int, is_packed: bool) -> Counter[int]:
+def _layer_bytes(index: ModelIndex, itemsize: int, is_packed: bool) -> Counter[int]:
     sizes: Counter[int] = Counter()
-    for role, stored in survey.inventory.weights.items():
+    for role, stored in index.inventory.weights.items():
         if role.layer is not None:
-            stays_packed = is_packed and stored.scheme.number is Number.INTEGER and role.kind is not Kind.INDEXER
-            sizes[role.layer] += survey.bytes_of(stored) if stays_packed else math.prod(stored.shape) * itemsize
+            stays_packed = is_packed and isinstance(stored.format, IntegerFormat) and role.kind is not Kind.INDEXER
+            sizes[role.layer] += index.bytes_of(stored) if stays_packed else math.prod(stored.shape) * itemsize
     return sizes
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from m3q.configs.budget import Cache
 from m3q.configs.evaluation import KL, Backend, Evaluation
 from m3q.configs.manifest import WORK_FOLDER, library_versions
-from m3q.configs.serve import Cache
 from m3q.configs.stored import StoredFormat, replacing
 from m3q.errors import InputError
 from m3q.eval.comparison import compare, flipped_cases, gate_failure, remarks
@@ -81,10 +81,10 @@ def report_of(candidates: Sequence[Scored], evaluation: Evaluation, notes: Seque
 
 
 def _about(scored: Scored) -> dict[str, Any]:
-    source, survey = scored.model.source, scored.model.survey
+    source, index = scored.model.source, scored.model.index
     about: dict[str, Any] = {"name": source.name, "revision": source.revision, "fingerprint": scored.model.fingerprint}
     about |= {"adapter": source.adapter and str(source.adapter), "serving": scored.model.served_caches}
-    return about | {"total_bytes": survey.total_bytes, "expert_bits": survey.expert_bits, "backend": scored.backend}
+    return about | {"total_bytes": index.total_bytes, "expert_bits": index.expert_bits, "backend": scored.backend}
 
 
 def _entry(candidate: Scored, evaluation: Evaluation) -> dict[str, Any]:
@@ -119,7 +119,7 @@ def require_no_strangers(folder: Path, tasks: Iterable[str]) -> None:
 def write_report(folder: Path, report: Mapping[str, Any], candidates: Sequence[Scored]) -> None:
     """Replace any earlier report in the folder, and leave every other file there alone."""
     require_no_strangers(folder, report["results"])
-    page, stale = render_page(report, [each.model.survey for each in candidates]), _earlier_logs(folder)
+    page, stale = render_page(report, [each.model.index for each in candidates]), _earlier_logs(folder)
     (folder / REPORT_FILE).unlink(missing_ok=True)
     for path in filter(_is_own, stale):
         path.unlink()

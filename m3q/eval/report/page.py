@@ -12,22 +12,22 @@ from jinja2 import Environment, StrictUndefined
 from m3q.configs.evaluation import KL
 from m3q.configs.units import size_text
 from m3q.eval.report.rows import HEADINGS, prompting_of, public_name, rows_of
-from m3q.models.survey import Survey
+from m3q.models.index import ModelIndex
 from m3q.plotting import figure_of, svg_of
 
 _LONGEST_TEXT = 6000
 _WIDTH_COLOURS = {2: "#d55e00", 3: "#f0c571", 4: "#56b4e9", 8: "#0b4f8a", 16: "#888888", 32: "#333333"}
 
 
-def render_page(report: Mapping[str, Any], surveys: Sequence[Survey]) -> str:
+def render_page(report: Mapping[str, Any], surveys: Sequence[ModelIndex]) -> str:
     entries, pictures = report["checkpoints"], {}
     if kls := [entry["results"][KL] for entry in entries if KL in entry["results"]]:
         if len(kls) > 1:
             pictures["KL against size"] = kl_against_size([entry["total_bytes"] for entry in entries], kls)
         pictures["Error by layer"] = error_by_layer(kls)
-    for number, survey in enumerate(surveys[: len(entries)], 1):
-        if survey.architecture.moe_layers:
-            pictures[f"Widths of checkpoint {number}"] = width_map(survey)
+    for number, index in enumerate(surveys[: len(entries)], 1):
+        if index.architecture.moe_layers:
+            pictures[f"Widths of checkpoint {number}"] = width_map(index)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"size": size_text, "table": _table, "clipped": _clipped, "name": public_name}
     environment.filters["without_paths"] = partial(_without_paths, entries)
@@ -59,12 +59,12 @@ def _clipped(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[… the sample log has the rest …]\n{text[-half:]}"
 
 
-def width_map(survey: Survey) -> bytes:
+def width_map(index: ModelIndex) -> bytes:
     from matplotlib.colors import to_rgb
     from matplotlib.patches import Patch
 
-    layers, experts = survey.architecture.moe_layers, survey.architecture.experts
-    widths, (figure, panels) = [survey.widths(layer) for layer in layers], figure_of(2, height=4)
+    layers, experts = index.architecture.moe_layers, index.architecture.experts
+    widths, (figure, panels) = [index.bit_widths(layer) for layer in layers], figure_of(2, height=4)
     for panel, (key, title) in zip(panels, {"gate_up_bits": "Gate and up", "down_bits": "Down"}.items(), strict=True):
         pixels = [[to_rgb(_WIDTH_COLOURS[bits]) for bits in row[key]] for row in widths]
         panel.imshow(

@@ -15,7 +15,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from m3q.configs.evaluation import KL, NEEDLE, Evaluation
-from m3q.configs.paths import user_path
+from m3q.configs.units import user_path
 from m3q.errors import InputError
 from m3q.eval.tasks.data import rows_from
 

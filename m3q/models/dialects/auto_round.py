@@ -1,35 +1,84 @@
 """`auto-round`, `autoround_mixed` and `gptq`: a default scheme for packed integers, with exceptions."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from m3q.configs.auto_round import MIXED, DeclaredSchemes, auto_round_config
 from m3q.configs.patterns import pattern_finds
-from m3q.configs.scheme import PLAIN, Scheme
+from m3q.configs.plan import DEFAULT_FORMAT, UNQUANTIZED
+from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
-from m3q.formats.gptq import Gptq
-from m3q.formats.spec import Activations
+from m3q.formats.base import Activations, Scheme
+from m3q.formats.table import INT, PLAIN, format_named
 from m3q.models.dialects.reading import Rule, agreed
-from m3q.models.inventory import StoredWeight
+from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
 from m3q.models.roles import Kind
 from m3q.models.served import ServedModule
-from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 GPTQ = "gptq"
 _GPTQ_WIDTHS = (4, 8)  # that vLLM runs
+_FORMAT_KEY = "format"  # of an entry that is not in integers
+# vLLM's own AutoRound loader raises, and quotes the value, if this key does not name one of its back ends.
+BACKEND_KEY = "vllm_backend"
+_NOT_FOR_STOCK_VLLM = "m3q (install m3q beside vLLM, or run `m3q convert --target vllm-native`)"
+_PATTERN_MARKS = frozenset("*+?^$()[]{}|\\")
 
 
-def write(survey: Survey) -> dict[str, Any]:
-    weights = survey.inventory.weights.items()
+class DeclaredSchemes:
+    """A default scheme for the layers' linears, with exceptions by name or by pattern."""
+
+    def __init__(self, section: Mapping[str, Any]) -> None:
+        def scheme(entry: Mapping[str, Any]) -> Scheme:
+            bits, group_size = (entry.get(key, section[key]) for key in ("bits", "group_size"))
+            format = format_named(entry.get(_FORMAT_KEY, DEFAULT_FORMAT))
+            return PLAIN if bits >= UNQUANTIZED else format.scheme(bits, group_size)
+
+        self.default = scheme({})
+        self.entries = {key: scheme(entry) for key, entry in (section.get("extra_config") or {}).items()}
+        self.patterns = [key for key in self.entries if not _PATTERN_MARKS.isdisjoint(key)]
+        blocks = section.get("block_name_to_quantize") or ()
+        self._blocks = tuple(blocks.split(",") if isinstance(blocks, str) else blocks)
+
+    def scheme_of(self, name: str) -> Scheme:
+        if name in self.entries:
+            return self.entries[name]
+        if pattern := next((key for key in self.patterns if pattern_finds(key, name, anchored=False)), None):
+            return self.entries[pattern]
+        is_inside = name.startswith(self._blocks) if self._blocks else ".layers." in name
+        return self.default if is_inside else PLAIN
+
+
+def auto_round_config(method: str, schemes: Mapping[str, Scheme], layers_prefix: str) -> dict[str, Any]:
+    """`schemes` has every linear of the layers by its full name. Each gets an entry, so that none is guessed."""
+    common = Counter(scheme for scheme in schemes.values() if scheme != PLAIN).most_common(1)[0][0]
+
+    def entry(scheme: Scheme) -> dict[str, Any]:
+        if scheme == PLAIN:
+            return {"bits": UNQUANTIZED, "data_type": "float"}
+        found: dict[str, Any] = {"bits": scheme.bits}
+        found |= {} if scheme.group_size == common.group_size else {"group_size": scheme.group_size}
+        return found | ({} if scheme.format == INT else {_FORMAT_KEY: scheme.format.key})
+
+    return {
+        "quant_method": method,
+        **({BACKEND_KEY: _NOT_FOR_STOCK_VLLM} if method == AUTO_ROUND else {}),
+        "packing_format": "auto_round:auto_gptq",
+        "bits": common.bits,
+        "group_size": common.group_size,
+        "sym": True,
+        "data_type": "int",
+        "block_name_to_quantize": layers_prefix,
+        "extra_config": {name: entry(schemes[name]) for name in sorted(schemes)},
+    }
+
+
+def write(index: ModelIndex) -> dict[str, Any]:
+    weights = index.inventory.weights.items()
     schemes = {
         stored.module: stored.scheme for role, stored in weights if role.layer is not None and len(stored.shape) == 2
     }
-    return auto_round_config(MIXED, schemes, survey.family.layers_prefix)
-
-
-def _method(scheme: Scheme) -> Method:
-    return PLAIN_METHOD if scheme == PLAIN else Method(Gptq.name, scheme)
+    return auto_round_config(MIXED, schemes, index.family.layers_prefix)
 
 
 class AutoRoundReading:
@@ -37,10 +86,10 @@ class AutoRoundReading:
 
     def __init__(self, section: Mapping[str, Any]) -> None:
         self._declared = DeclaredSchemes(section)
-        self.default = _method(self._declared.default)
+        self.default = Method(self._declared.default)
 
     def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
-        return [_method(self._declared.scheme_of(name)) for name in names]
+        return [Method(self._declared.scheme_of(name)) for name in names]
 
     def rules(self) -> Iterable[Rule]:
         for key, scheme in self._declared.entries.items():
@@ -67,7 +116,7 @@ class GptqReading:
         if pattern.startswith("-:") or (is_head and not self._section.get("lm_head")):
             return agreed(module, [PLAIN_METHOD])
         settings = {**self._section, **self._dynamic.get(pattern, {})}
-        method = Method(Gptq.name, Scheme(settings["bits"], settings["group_size"]))
+        method = Method(Scheme(INT, settings["bits"], settings["group_size"]))
         if self.listed and not module.is_routed:
             is_listed = (any(part in name for part in self.listed) for name in module.asked)
             methods = agreed(module, (method if found else PLAIN_METHOD for found in is_listed))

@@ -8,54 +8,40 @@ from functools import partial
 from typing import Any
 
 from m3q.configs.patterns import pattern_finds
-from m3q.configs.scheme import MXFP4, MXFP8, NVFP4, Number, Scheme
 from m3q.errors import InputError
-from m3q.formats import nvfp4
-from m3q.formats.block_fp8 import BlockFp8
-from m3q.formats.mxfp4 import Mxfp4
-from m3q.formats.mxfp8 import Mxfp8
-from m3q.formats.pack_quantized import PackQuantized
-from m3q.formats.spec import Activations
+from m3q.formats.base import Activations
+from m3q.formats.table import PLAIN, compressed_tensors_scheme, input_format
 from m3q.models.dialects.reading import Rule, agreed
-from m3q.models.inventory import StoredWeight
+from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
-from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 NAME = "compressed-tensors"
-_FORMATS = {
-    Number.INTEGER: "pack-quantized",
-    Number.NVFP4: "nvfp4-pack-quantized",
-    Number.MXFP4: "mxfp4-pack-quantized",
-    Number.MXFP8: "mxfp8-quantized",
-}
-STORAGES = {
-    Number.INTEGER: PackQuantized.name,
-    Number.NVFP4: nvfp4.COMPRESSED_TENSORS.name,
-    Number.MXFP4: Mxfp4.name,
-    Number.MXFP8: Mxfp8.name,
-}
 _EVERY_LINEAR = "Linear"
 # What a section says of modules and their formats. All else in it is a setting.
 MODULE_KEYS = frozenset({"format", "config_groups", "ignore", "quantization_status"})
 
 
 def write(
-    survey: Survey, *, mxfp4_activations: bool = False, kept: Mapping[Role, Mapping[str, Any]] | None = None
+    index: ModelIndex, *, rounds_inputs: bool = False, kept: Mapping[Role, Mapping[str, Any]] | None = None
 ) -> dict[str, Any]:
     """Targets are patterns, which vLLM's name mappers leave alone. What none of them matches is unquantized.
 
     `kept` has the settings of matrices whose groups were declared before, under other names.
     """
     layers_of: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    prefix = survey.family.layers_prefix
-    for module in served_modules(survey.family, survey.architecture):
+    prefix = index.family.layers_prefix
+    for module in served_modules(index.family, index.architecture):
         for role in module.members[:1] if module.is_routed else module.members:
-            if (method := survey.method(role)) and method.scheme.number in _FORMATS and role.layer is not None:
-                relative = survey.family.name_of(role).removeprefix(f"{prefix}.{role.layer}.")
+            if (
+                (method := index.method(role))
+                and method.scheme.format.compressed_tensors_name
+                and role.layer is not None
+            ):
+                relative = index.family.name_of(role).removeprefix(f"{prefix}.{role.layer}.")
                 # vLLM's name for the block, and for an expert's projections, varies with the family and the release.
                 pattern = r"\w+\.experts\.\d+\.\w+" if module.is_routed else re.escape(relative)
-                group = {**_group(method, mxfp4_activations), **(kept or {}).get(role, {})}
+                group = {**_group(method, rounds_inputs), **(kept or {}).get(role, {})}
                 layers_of[json.dumps(group)][pattern].append(str(role.layer))
                 if module.is_asked_fused and role == module.members[0]:
                     fused = re.escape(module.prefix.removeprefix(f"{prefix}.{role.layer}."))
@@ -75,19 +61,14 @@ def write(
     }
 
 
-def _group(method: Method, mxfp4_activations: bool) -> dict[str, Any]:
-    scheme, inputs = method.scheme, None
-    weights = {"num_bits": scheme.bits, "type": "float", "symmetric": True, "dynamic": False}
-    weights |= {"strategy": "group", "group_size": scheme.group_size}
-    if scheme.number is Number.INTEGER:
-        weights["type"] = "int"
-    elif scheme == NVFP4:
-        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+def _group(method: Method, rounds_inputs: bool) -> dict[str, Any]:
+    format, inputs = method.scheme.format, None
+    weights = format.compressed_tensors_arguments(method.scheme)
+    if format.input_scale_suffix:
         inputs = weights | {"dynamic": "local"} if method.has_input_scale else None
-    else:
-        weights["scale_dtype"] = "torch.uint8"
-        inputs = weights | {"dynamic": True} if scheme == MXFP8 or mxfp4_activations else None
-    return {"format": _FORMATS[scheme.number], "weights": weights, "input_activations": inputs}
+    elif format.always_rounds_inputs or (rounds_inputs and not format.is_weight_only):
+        inputs = weights | {"dynamic": True}
+    return {"format": format.compressed_tensors_name, "weights": weights, "input_activations": inputs}
 
 
 def _matches(entry: str, name: str) -> bool:
@@ -95,20 +76,10 @@ def _matches(entry: str, name: str) -> bool:
 
 
 def _method_of(group: Mapping[str, Any], default_format: str) -> Method:
-    weights, declared_format = group["weights"], group.get("format") or default_format
-    bits, group_size = weights["num_bits"], weights.get("group_size")
-    if weights.get("strategy") == "block" and bits == 8:
-        return Method(BlockFp8.name, Scheme(8, weights["block_structure"][1], Number.BLOCK_FP8))
-    floats = (scheme for scheme in (NVFP4, MXFP4, MXFP8) if (scheme.bits, scheme.group_size) == (bits, group_size))
-    scheme = Scheme(bits, group_size) if weights.get("type", "int") == "int" else next(floats, None)
-    is_known = (
-        scheme is not None
-        and weights.get("symmetric", True)
-        and weights.get("actorder") in (None, False, "weight", "static")
-    )
-    if scheme is None or not is_known or _FORMATS[scheme.number] != declared_format:
-        return Method(f"{declared_format}, in a variant that m3q does not read", Scheme(bits, group_size))
-    return Method(STORAGES[scheme.number], scheme, scheme == NVFP4 and bool(group.get("input_activations")))
+    name = group.get("format") or default_format
+    if not (scheme := compressed_tensors_scheme(name, group["weights"])):
+        return Method(PLAIN, unread=f"{name}, in a variant that m3q does not read")
+    return Method(scheme, bool(scheme.format.input_scale_suffix and group.get("input_activations")))
 
 
 class CompressedTensorsReading:
@@ -142,7 +113,7 @@ class CompressedTensorsReading:
         fitting = [
             target
             for target, method in self._targets.items()
-            if (method.storage, method.scheme.bits) == (stored.storage.name, stored.scheme.bits)
+            if (method.scheme.format.name, method.scheme.bits) == (stored.format.name, stored.scheme.bits)
         ]
         naming = (target for name in names for target in fitting if _matches(target, name))
         target = next(naming, _EVERY_LINEAR if _EVERY_LINEAR in fitting else next(iter(fitting), None))
@@ -152,27 +123,18 @@ class CompressedTensorsReading:
         return {key: value for key, value in group.items() if key not in ("targets", "format", "weights")}
 
     def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
-        storage = stored.storage
-        if isinstance(storage, Mxfp8):  # vLLM has only W8A8 for it
-            return Activations(storage)
+        format = stored.format
+        if format.always_rounds_inputs:
+            return Activations(format)
         inputs = (self.settings(stored, names) or {}).get("input_activations")
         if not inputs:
             return None
-        if isinstance(storage, nvfp4.Nvfp4):
-            return Activations(storage, storage.input_scale)
-        is_dynamic = inputs.get("dynamic") and inputs.get("symmetric", True)
-        size = "token" if inputs.get("strategy") == "token" else inputs.get("group_size")
-        match (inputs.get("type"), inputs["num_bits"], size) if is_dynamic else None:
-            case "float", 4, 32:
-                return Activations(Mxfp4())
-            case "float", 8, 32:
-                return Activations(Mxfp8())
-            case "float", 8, "token":
-                return Activations(BlockFp8(1, stored.shape[-1]))
-            case "float", 8, int(columns) if columns > 0:
-                return Activations(BlockFp8(1, columns))
-            case "int", 8, "token":
-                return Activations(PackQuantized())
+        if format.input_scale_suffix:
+            return Activations(format, format.input_scale_suffix)
+        size = None if inputs.get("strategy") == "token" else inputs.get("group_size") or 0
+        is_dynamic = inputs.get("dynamic") and inputs.get("symmetric", True) and size != 0
+        if is_dynamic and (found := input_format(inputs.get("type"), inputs["num_bits"], size)):
+            return Activations(found)
         raise InputError(
             f"config.json rounds the inputs of {stored.module} in a way that m3q does not follow ({inputs!r:.200}). "
             "Score it with --backend vllm or --url, on tasks other than kl."

@@ -3,20 +3,22 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from m3q.configs.scheme import Number, Scheme
 from m3q.errors import InputError
-from m3q.formats.block_fp8 import BlockFp8
-from m3q.formats.spec import Activations
+from m3q.formats.base import Activations
+from m3q.formats.table import dialect_format
 from m3q.models.dialects.reading import Rule, agreed
-from m3q.models.inventory import StoredWeight
+from m3q.models.index import PLAIN_METHOD, Method, StoredWeight
 from m3q.models.served import ServedModule
-from m3q.models.survey import PLAIN_METHOD, Method
+
+NAME = "fp8"
 
 
 class Fp8Reading:
     def __init__(self, section: Mapping[str, Any]) -> None:
         self._ignored: list[str] = section.get("ignored_layers") or section.get("modules_to_not_convert") or []
-        self._method = Method(BlockFp8.name, Scheme(8, section["weight_block_size"][1], Number.BLOCK_FP8))
+        self._method = Method(
+            dialect_format(NAME).configured({"weight_block_size": section["weight_block_size"]}).scheme()
+        )
         if (scheme := section.get("activation_scheme", "dynamic")) != "dynamic":
             raise InputError(
                 f'config.json has activation_scheme {scheme!r:.40}, and vLLM runs block FP8 only with "dynamic". '
@@ -36,4 +38,4 @@ class Fp8Reading:
         return [Rule(entry, quantizes=False) for entry in self._ignored]
 
     def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
-        return Activations(stored.storage) if isinstance(stored.storage, BlockFp8) else None
+        return Activations(stored.format) if NAME in stored.format.dialects else None

@@ -6,15 +6,12 @@ from functools import partial
 from typing import Any
 
 from m3q import __version__
-from m3q.configs.scheme import MXFP8, NVFP4, PLAIN
-from m3q.formats import nvfp4
-from m3q.formats.mxfp8 import Mxfp8
-from m3q.formats.spec import Activations
+from m3q.formats.base import Activations
+from m3q.formats.table import FORMATS, PLAIN, format_named
 from m3q.models.dialects.reading import Rule, agreed, cache_scheme
-from m3q.models.inventory import StoredWeight
+from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
 from m3q.models.roles import Kind, Role
 from m3q.models.served import ServedModule, served_modules
-from m3q.models.survey import PLAIN_METHOD, Method, Survey
 
 NAME = "modelopt"
 _MIXED = "MIXED_PRECISION"
@@ -23,19 +20,19 @@ MODULE_KEYS = frozenset(
     {"quant_algo", "group_size", "quantized_layers", "config_groups", "ignore", "exclude_modules", "ignored_layers"}
 )
 _METHODS = {
-    "NVFP4": Method(nvfp4.MODELOPT.name, NVFP4, has_input_scale=True),
-    "W4A16_NVFP4": Method(nvfp4.MODELOPT.name, NVFP4),
-    "MXFP8": Method(Mxfp8.name, MXFP8),
+    algorithm: Method(format.scheme(), has_input_scale)
+    for format in FORMATS
+    for algorithm, has_input_scale in format.modelopt_algorithms.items()
 }
 _ALGORITHMS = {method: algorithm for algorithm, method in _METHODS.items()}
 
 
-def write(survey: Survey, exact_inputs: Collection[Role] = ()) -> dict[str, Any]:
+def write(index: ModelIndex, exact_inputs: Collection[Role] = ()) -> dict[str, Any]:
     """`exact_inputs` are NVFP4 matrices that are to be W4A16 even if they have an input scale."""
-    family, layers = survey.family, {}
-    for module in served_modules(family, survey.architecture):
+    family, layers = index.family, {}
+    for module in served_modules(family, index.architecture):
         for role in module.members:
-            if (method := survey.method(role)) and method in _ALGORITHMS:
+            if (method := index.method(role)) and method in _ALGORITHMS:
                 algorithm = _ALGORITHMS[method._replace(has_input_scale=False) if role in exact_inputs else method]
                 entry = {"quant_algo": algorithm, "group_size": method.scheme.group_size}
                 layers[family.name_of(role)] = entry
@@ -43,24 +40,24 @@ def write(survey: Survey, exact_inputs: Collection[Role] = ()) -> dict[str, Any]
                     layers[module.prefix] = entry  # vLLM would otherwise find no entry, and build them unquantized
 
     producer = {"name": "m3q", "version": __version__}
-    section = {"quant_method": NAME, "producer": producer, "ignore": unquantized_modules(survey)}
+    section = {"quant_method": NAME, "producer": producer, "ignore": unquantized_modules(index)}
     algorithms = {entry["quant_algo"] for entry in layers.values()}
     if len(algorithms) == 1:
         return section | next(iter(layers.values()))
     return section | {"quant_algo": _MIXED, "quantized_layers": layers}
 
 
-def unquantized_modules(survey: Survey) -> list[str]:
+def unquantized_modules(index: ModelIndex) -> list[str]:
     """Those that vLLM would take for quantized unless the config listed them."""
-    family = survey.family
-    modules = served_modules(family, survey.architecture)
+    family = index.family
+    modules = served_modules(family, index.architecture)
     roles = (role for module in modules for role in module.members)
     names = [family.name_of(Role(Kind.HEAD))]
-    names += [family.name_of(role) for role in roles if role.layer is not None and survey.method(role) == PLAIN_METHOD]
-    names += [each.prefix for each in modules if each.is_asked_fused and survey.method(each.members[0]) == PLAIN_METHOD]
-    routers = (role for role in survey.inventory.weights if role.kind is Kind.ROUTER and role.part == "weight")
-    names += [survey.inventory.weights[role].module for role in routers]
-    return names + sorted({name.partition(".")[0] for name in survey.vision_tensors})
+    names += [family.name_of(role) for role in roles if role.layer is not None and index.method(role) == PLAIN_METHOD]
+    names += [each.prefix for each in modules if each.is_asked_fused and index.method(each.members[0]) == PLAIN_METHOD]
+    routers = (role for role in index.inventory.weights if role.kind is Kind.ROUTER and role.part == "weight")
+    names += [index.inventory.weights[role].module for role in routers]
+    return names + sorted({name.partition(".")[0] for name in index.vision_tensors})
 
 
 def cache_algorithm(section: Mapping[str, Any]) -> str | None:
@@ -83,7 +80,7 @@ def side_file(section: Mapping[str, Any], earlier: Mapping[str, Any] | None = No
     kept = {key: value for key, value in before.items() if key not in MODULE_KEYS} if isinstance(before, dict) else {}
     shared = {key: section[key] for key in ("quant_algo", "group_size", "quantized_layers") if key in section}
     quantization = {
-        "group_size": NVFP4.group_size,
+        "group_size": _METHODS["NVFP4"].scheme.group_size,
         **kept,
         **shared,
         "kv_cache_quant_algo": cache_algorithm(section) or kept.get("kv_cache_quant_algo"),
@@ -119,7 +116,7 @@ class ModelOptReading:
             whole = self._layers.get(module.prefix)
             return agreed(module, (self._method(name, whole or self._layers.get(name)) for name in module.asked))
         if self._has_nvfp4_experts:
-            return agreed(module, [Method(nvfp4.COMPRESSED_TENSORS.name, NVFP4, has_input_scale=True)])
+            return agreed(module, [Method(format_named("nvfp4", "compressed-tensors").scheme(), has_input_scale=True)])
         return agreed(module, [self._method(module.prefix, self._experts.get(module.prefix.removesuffix(".experts")))])
 
     def rules(self) -> Iterable[Rule]:
@@ -127,22 +124,22 @@ class ModelOptReading:
         yield from (Rule(entry, False, partial(_excludes, entry) if "*" in entry else None) for entry in self._excluded)
 
     def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
-        storage = stored.storage
-        if isinstance(storage, Mxfp8):
-            return Activations(storage)
-        if not isinstance(storage, nvfp4.Nvfp4):
-            return None
+        format = stored.format
+        if not format.input_scale_suffix:
+            return Activations(format) if format.always_rounds_inputs else None
         if self._has_nvfp4_experts:  # vLLM scales each token itself, and ignores the stored placeholders
-            return Activations(storage)
+            return Activations(format)
         algorithm: str | None = self._algorithm
         if algorithm == _MIXED:
             listed = (self._layers.get(name) or self._experts.get(name.partition(".experts")[0]) for name in names)
             algorithm = next(filter(None, listed), None)
-        is_rounded = algorithm.upper() == "NVFP4" if algorithm else storage.input_scale in stored.activation_scales
-        return Activations(storage, storage.input_scale) if is_rounded else None
+        is_rounded = (
+            algorithm.upper() == "NVFP4" if algorithm else format.input_scale_suffix in stored.activation_scales
+        )
+        return Activations(format, format.input_scale_suffix) if is_rounded else None
 
     def _method(self, name: str, own_algorithm: str | None) -> Method:
         algorithm = own_algorithm if self._algorithm == _MIXED else self._algorithm
         if algorithm is None or name in self._excluded:
             return PLAIN_METHOD
-        return _METHODS.get(algorithm.upper(), Method(f"{algorithm}, which m3q does not read", PLAIN))
+        return _METHODS.get(algorithm.upper(), Method(PLAIN, unread=f"{algorithm}, which m3q does not read"))

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from m3q.errors import InputError
-from m3q.formats.spec import Activations
-from m3q.models.inventory import StoredWeight
+from m3q.formats.base import Activations
+from m3q.models.index import Method, StoredWeight
 from m3q.models.served import ServedModule
-from m3q.models.survey import Method
 
 CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype")
 

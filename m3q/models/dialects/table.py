@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from m3q.configs.auto_round import AUTO_ROUND, MIXED
-from m3q.configs.scheme import PLAIN
+from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
-from m3q.formats.spec import Activations
+from m3q.formats.base import Activations
+from m3q.formats.table import PLAIN
 from m3q.models.dialects import compressed_tensors, modelopt
 from m3q.models.dialects.auto_round import GPTQ, AutoRoundReading, GptqReading
 from m3q.models.dialects.fp8 import Fp8Reading
 from m3q.models.dialects.reading import Reading, Rule, agreed
-from m3q.models.inventory import StoredWeight
+from m3q.models.index import PLAIN_METHOD, Method, StoredWeight
 from m3q.models.served import ServedModule
-from m3q.models.survey import PLAIN_METHOD, Method
 
 
 class _NoSection:

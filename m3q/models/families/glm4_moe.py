@@ -3,8 +3,7 @@
 from typing import Any
 
 from m3q.models.architecture import Config, ConfigSchema, size_field
-from m3q.models.family import TRANSFORMERS_LAYER_NAMES, Family
-from m3q.models.serving import Serving, parser_options
+from m3q.models.families.base import TRANSFORMERS_LAYER_NAMES, Family, Serving, parser_options
 
 _SCHEMA = ConfigSchema(
     # No `routed_gain`: transformers' router has applied routed_scaling_factor already.

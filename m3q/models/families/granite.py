@@ -1,9 +1,8 @@
 """IBM's granite MoE: small enough to measure accuracy on a CPU."""
 
 from m3q.models.architecture import ConfigSchema
-from m3q.models.family import COMMON_LAYER_NAMES, Family
+from m3q.models.families.base import COMMON_LAYER_NAMES, Family, Serving, parser_options
 from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind
-from m3q.models.serving import Serving, parser_options
 
 GRANITE = Family(
     title="granite MoE",

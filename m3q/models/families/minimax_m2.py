@@ -3,9 +3,8 @@
 from typing import Any
 
 from m3q.models.architecture import Config, ConfigSchema, number_field, section, size_field
-from m3q.models.family import COMMON_LAYER_NAMES, Family, Names
+from m3q.models.families.base import COMMON_LAYER_NAMES, Family, Names, Serving, parser_options
 from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind
-from m3q.models.serving import Serving, parser_options
 
 ROUTING_FIELDS = {"scoring_func": "sigmoid", "use_routing_bias": True}
 _HEAD_SIZE = 128

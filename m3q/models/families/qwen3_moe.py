@@ -4,8 +4,7 @@ from typing import Any
 
 from m3q.errors import InputError
 from m3q.models.architecture import RESTORE, Config, ConfigSchema, size_field
-from m3q.models.family import TRANSFORMERS_LAYER_NAMES, Family
-from m3q.models.serving import Serving, parser_options
+from m3q.models.families.base import TRANSFORMERS_LAYER_NAMES, Family, Serving, parser_options
 
 
 def _moe_layers(text: Config, layers: int) -> list[int]:

@@ -1,0 +1,86 @@
+"""`m3q verify`: would vLLM serve this checkpoint as it was meant? It needs no GPU and no vLLM."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from m3q.checkpoint.ownership import changed_files
+from m3q.checkpoint.reader import Checkpoint
+from m3q.checkpoint.source import Source, as_read_for
+from m3q.configs.manifest import PLAN_FILE, Manifest
+from m3q.configs.progress import Progress
+from m3q.convert.verify.findings import Findings
+from m3q.convert.verify.source import compare_with_source
+from m3q.convert.verify.structure import check_structure
+from m3q.convert.verify.tokenizer import check_tokenizer
+from m3q.convert.verify.values import check_values
+from m3q.errors import InputError
+from m3q.models.index import ModelIndex
+from m3q.models.model import Model
+
+_MEANT_TO_BE_EDITED = (".md", ".gitattributes", ".jinja", "generation_config.json", PLAN_FILE)
+
+
+@torch.no_grad()
+def verify(name: str, source_name: str | None = None, *, headers_only: bool = False, progress: Progress) -> Findings:
+    if headers_only and source_name:
+        raise InputError("--source compares weights, and --headers-only reads none. Drop one of them.")
+    checkpoint, findings = Source.locate(name), Findings()
+    source = Source.locate(source_name) if source_name else None
+    if source:
+        source = _as_it_was_read(checkpoint, source)
+    if not headers_only:
+        checkpoint.download()
+    original = source and Model.load(source)
+
+    with findings.catching():
+        index = check_weights(checkpoint, findings, headers_only)
+        check_tokenizer(checkpoint.folder, index.architecture.vocab_size, findings)
+        manifest = Manifest.of(checkpoint.folder)
+        if manifest and checkpoint.is_complete():
+            _check_files(checkpoint.folder, manifest, findings, headers_only)
+        if original and not index.inventory.problems:
+            compare_with_source(Model.open(checkpoint.folder), original, manifest, findings, progress)
+    return findings
+
+
+def check_weights(checkpoint: Source, findings: Findings, headers_only: bool = False) -> ModelIndex:
+    index = ModelIndex.open(checkpoint)
+    check_structure(index, findings)
+    if not headers_only:
+        check_values(index, Checkpoint.open(checkpoint.folder), findings)
+    return index
+
+
+def _as_it_was_read(checkpoint: Source, source: Source) -> Source:
+    """With the adapter, if one was merged. A quantized source is refused if the conversion read its original."""
+    try:
+        ours, theirs = Manifest.of(checkpoint.folder), Manifest.of(source.folder)
+    except InputError:
+        return source  # the checks report it
+    read = (ours.conversion or {}).get("from", {}) if ours else {}
+    if (
+        theirs
+        and theirs.is_rounded
+        and read
+        and read.get("fingerprint") == theirs.source.get("fingerprint")
+        and source.folder != checkpoint.folder
+    ):
+        raise InputError(
+            f"{checkpoint.name} was made from the original of {source.name}. Give --source {read.get('name')}."
+        )
+    return as_read_for(ours, source)
+
+
+def _check_files(folder: Path, manifest: Manifest, findings: Findings, headers_only: bool) -> None:
+    lost = (name for name in manifest.files if not (folder / name).exists())
+    for name in lost:
+        report = findings.warnings if name.endswith(".md") else findings.problems
+        report.append(f"{name} is missing, though m3q wrote it here. Copy it again.")
+    wanted = {name: it for name, it in manifest.checksums.items() if not (headers_only and name.endswith("tensors"))}
+    for name in changed_files(folder, replace(manifest, checksums=wanted)):
+        if not name.endswith(_MEANT_TO_BE_EDITED):
+            findings.problems.append(f"{name} is not what m3q wrote: its checksum differs. Copy or make it again.")
+        elif name.endswith((".jinja", ".json")):
+            findings.warnings.append(f"{name} was edited after m3q wrote it.")

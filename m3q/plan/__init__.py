@@ -1,1 +1,0 @@
-"""What fits, and what it will take to make, from a config alone."""

@@ -1,0 +1,149 @@
+"""Choose the bit widths with the least predicted loss within a budget: an exact multiple-choice knapsack."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from m3q.configs.budget import Mix
+from m3q.configs.measurement import LayerCosts
+from m3q.configs.plan import BIT_WIDTHS, LayerWidths
+from m3q.errors import InputError
+
+_PART_SIZES = np.array([2, 1])  # gate+up and down
+# Other text routes differently, so an expert's own figure never counts for more than its layer's mean. One that
+# few tokens reached is not unimportant, only unknown, and its figure counts for less still.
+_MOST_TRUST = 0.5
+_TOKENS_FOR_HALF_TRUST = 32
+# One expert can cost twenty times the rest of its layer together, as in granite's last. It says nothing about them.
+_ORDINARY_SHARE = 0.9
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+Pins = Mapping[tuple[int, str, int], int]  # widths by layer, part and expert
+
+
+def solve(
+    costs: Mapping[int, LayerCosts], bits: float, mix: Mix, pinned: Pins | None = None, *, is_exact: bool = True
+) -> dict[int, LayerWidths]:
+    layers = sorted(costs)
+    table = np.stack([_trusted(costs[layer]) for layer in layers])  # [layer, part, expert, width]
+    # Where the costs tie, the wider choice wins, so that the budget is used.
+    table += (table.mean() or 1) * 1e-12 / np.array(BIT_WIDTHS)
+    if mix is Mix.EXPERT and bits >= BIT_WIDTHS[1]:  # only evidence may condemn an expert to the narrowest width
+        unreached = np.array([costs[layer].tokens for layer in layers]) == 0
+        table[..., 0] += unreached[:, None] * table.sum()
+    items = table.sum((1, 2), keepdims=True) if mix is Mix.LAYER else table
+    widths, sizes = _items(layers, table.shape[2], mix, pinned or {})
+    if (is_open := widths == 0).any():
+        capacity = math.floor(bits * sizes.sum() + 1e-6) - int((widths * sizes).sum())  # 3.2 is not exact in binary
+        choose = cheapest_choice if is_exact else priced_choice
+        widths[is_open] = np.array(BIT_WIDTHS)[choose(items[is_open], np.outer(sizes[is_open], BIT_WIDTHS), capacity)]
+    by_layer = np.broadcast_to(widths, table.shape[:3]).tolist()
+    return {layer: LayerWidths(*map(tuple, parts)) for layer, parts in zip(layers, by_layer, strict=True)}
+
+
+def least_bits(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> float:
+    widths, sizes = _items(layers, experts, mix, pinned)
+    return int((np.maximum(widths, BIT_WIDTHS[0]) * sizes).sum()) / int(sizes.sum())
+
+
+def layer_ranges(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> np.ndarray:
+    """`[2, layer]`: the narrowest and the widest mean that the pins leave to each layer."""
+    widths, sizes = _items(layers, experts, mix, pinned)
+    ends = (np.where(widths > 0, widths, end) for end in (BIT_WIDTHS[0], BIT_WIDTHS[-1]))
+    return np.array([np.average(each, axis=(1, 2), weights=sizes) for each in ends])
+
+
+def predicted_loss(costs: Mapping[int, LayerCosts], widths: Mapping[int, LayerWidths]) -> float:
+    """KL in nats a token, before tuning wins any of it back."""
+    places = {layer: np.searchsorted(BIT_WIDTHS, np.array(parts))[..., None] for layer, parts in widths.items()}
+    return float(sum(np.take_along_axis(_trusted(costs[layer]), place, -1).sum() for layer, place in places.items()))
+
+
+def _items(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> tuple[np.ndarray, np.ndarray]:
+    """For each choice, `[layer, part, expert]`: its width if it is pinned or else 0, and its size."""
+    widths, places = np.zeros((len(layers), 2, experts), dtype=int), {layer: n for n, layer in enumerate(layers)}
+    for (layer, part, expert), bits in pinned.items():
+        widths[places[layer], LayerWidths._fields.index(part), expert] = bits
+    if mix is Mix.EXPERT:
+        return widths, np.broadcast_to(_PART_SIZES[:, None], widths.shape)
+    widest = widths.max((1, 2), keepdims=True)
+    if ((widths > 0) & (widths != widest)).any():
+        raise InputError("The plan mixes widths inside a layer, against --mix layer. Drop the flag.")
+    return widest, np.ones_like(widest)
+
+
+def even_costs(layers: tuple[int, ...], experts: int) -> dict[int, LayerCosts]:
+    """For a run with no data: every weight costs the same, and each bit quarters that."""
+    costs = {}
+    for layer in layers:
+        # Multiples of the golden ratio break the ties, so that the wider layers are spread over the depth.
+        curve = (1 + 1e-3 * (layer * _GOLDEN_RATIO % 1)) * 4.0 ** -np.array(BIT_WIDTHS)
+        gate_up, down = ([row] * experts for row in np.outer(_PART_SIZES, curve).tolist())
+        costs[layer] = LayerCosts([0] * experts, gate_up, down)
+    return costs
+
+
+def _trusted(costs: LayerCosts) -> np.ndarray:
+    own, tokens = np.array([costs.gate_up, costs.down]), np.array(costs.tokens)[:, None]
+    trust = _MOST_TRUST * tokens / (tokens + _TOKENS_FOR_HALF_TRUST)
+    ordinary = np.minimum(own, np.quantile(own, _ORDINARY_SHARE, axis=1, keepdims=True, method="lower"))
+    return trust * own + (1 - trust) * ordinary.mean(1, keepdims=True)
+
+
+def cheapest_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
+    """For `[items, options]` costs and small integer sizes, ascending along each row, the option of each item.
+
+    A price on size gives a choice that is optimal but for the capacity it leaves unused. Some optimum differs
+    from it in at most twice as many items as the largest change of size, so a dynamic programme over a narrow
+    band around it finds one: M3's 14,592 items take a fraction of a second.
+    """
+    if sizes[:, 0].sum() > capacity:
+        raise ValueError("even the smallest options do not fit")
+    items = np.arange(len(costs))
+    start = priced_choice(costs, sizes, capacity)
+    changes = sizes - sizes[items, start, None]
+    largest = int((sizes[:, -1] - sizes[:, 0]).max())
+    band = 2 * largest * largest
+    spare = min(capacity - int(sizes[items, start].sum()), band)
+
+    # best[band + d]: the least cost of the items so far, with sizes that total d more than at the start.
+    best = np.full(2 * band + 1, np.inf)
+    best[band] = 0
+    taken = np.empty((len(costs), len(best)), dtype=np.int8)
+    positions = np.arange(len(best)) + largest
+    padded = np.full(len(best) + 2 * largest, np.inf)
+    for item in items:
+        padded[positions] = best
+        candidates = padded[positions - changes[item, :, None]] + (costs[item] - costs[item, start[item]])[:, None]
+        taken[item], best = candidates.argmin(0), candidates.min(0)
+
+    choice = np.empty_like(start)
+    position = int(best[: band + spare + 1].argmin())
+    for item in items[::-1]:
+        choice[item] = taken[item, position]
+        position -= changes[item, choice[item]]
+    return choice
+
+
+def priced_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
+    """Take the upgrades that save the most for their size, until one does not fit."""
+    items = np.arange(len(costs))
+    current = np.zeros(len(costs), dtype=np.int64)
+    last_rate = np.full(len(costs), np.inf)
+    upgrades = []
+    for _ in range(costs.shape[1] - 1):  # walks each item's lower convex hull
+        growth = sizes - sizes[items, current, None]
+        rates = np.where(growth > 0, (costs[items, current, None] - costs) / np.maximum(growth, 1), -np.inf)
+        target = rates.argmax(1)
+        last_rate = np.minimum(last_rate, rates[items, target])  # rounding must not reorder an item's steps
+        useful = last_rate > 0
+        upgrades.append((last_rate[useful], items[useful], target[useful], growth[items, target][useful]))
+        current = np.where(useful, target, current)
+
+    rate, item, option, extra = (np.concatenate(column) for column in zip(*upgrades, strict=True))
+    order = np.argsort(-rate, kind="stable")
+    accepted = order[np.cumsum(extra[order]) <= capacity - sizes[:, 0].sum()]
+    choice = np.zeros(len(costs), dtype=np.int64)
+    np.maximum.at(choice, item[accepted], option[accepted])
+    return choice

@@ -1,0 +1,311 @@
+"""A budget made definite for one model: the most bits that it allows, and the plan that spends them best."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from m3q.configs.budget import (
+    DEFAULT_CONTEXT,
+    DEFAULT_DENSE_BITS,
+    DEFAULT_GROUP_SIZE,
+    Budget,
+    Cache,
+    Mix,
+    ServingBudget,
+)
+from m3q.configs.gpus import GIB, Gpus
+from m3q.configs.measurement import LayerCosts
+from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, GROUP_SIZES, UNQUANTIZED, LayerWidths, Plan
+from m3q.configs.plan_file import PlanFile
+from m3q.configs.units import size_text
+from m3q.errors import InputError
+from m3q.models.memory import Layout, Load, Share, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
+from m3q.models.roles import Kind
+from m3q.models.sizes import Blueprint, Build, dense_schemes, extent_of
+from m3q.quantize.allocate import Pins, even_costs, layer_ranges, least_bits, solve
+
+_STEP = 1000  # a derived ceiling is a whole number of thousandths of a bit
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: Blueprint
+    budget: Budget
+    file: PlanFile
+    gpus: Gpus | None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], budget: Budget) -> "Problem":
+        model = Blueprint.of(config)
+        if not model.architecture.moe_layers:
+            raise InputError("config.json describes no layer with experts, so there is nothing to quantize.")
+        file = PlanFile.load(budget.plan, extent_of(model.architecture)) if budget.plan else PlanFile()
+        if file.serving:
+            if file.serving.gpus and budget.gpus is None and not budget.size:  # other GPUs would get their own ceiling
+                budget = replace(budget, bits=budget.bits or file.bits)
+            budget = replace(budget, **file.serving.given | budget.given)
+        budget.require_gpus_for_load()
+        gpus = None if budget.gpus is None else named_gpus(budget.gpus)
+        if gpus and is_auto(budget.gpus or ""):  # it would mean other GPUs on another machine
+            budget = replace(budget, gpus=gpus.spelled_out)
+        problem = cls(model, budget, file, gpus)
+        problem._require_consistent()
+        problem._require_packable()
+        return problem
+
+    @property
+    def format(self) -> str:
+        return DEFAULT_FORMAT
+
+    @property
+    def group_size(self) -> int:
+        return self.budget.group_size or self.file.group_size or DEFAULT_GROUP_SIZE
+
+    @property
+    def dense_bits(self) -> int:
+        return self.budget.dense_bits or self.file.dense_bits or DEFAULT_DENSE_BITS
+
+    @property
+    def mix(self) -> Mix:
+        return self.budget.mix or self.file.mix or Mix.EXPERT
+
+    @cached_property
+    def dense_pins(self) -> dict[tuple[str, int], int]:
+        """--mix layer is for stock vLLM, which cannot fuse packed q, k and v with an unquantized indexer."""
+        is_open = not (self.budget.dense_bits or self.file.dense_bits)
+        return (
+            dict.fromkeys([*self._beside_indexer, *self._unpackable] if is_open else (), UNQUANTIZED)
+            | self.file.dense_pins
+        )
+
+    @property
+    def _unpackable(self) -> list[tuple[str, int]]:
+        """Dense MLPs that make no whole groups, as GLM-4.5-Air's first layer does with its 10,944 columns."""
+        shapes = self.model.architecture.layer_shapes.items()
+        return [
+            (role.kind.value, role.layer or 0)
+            for role, shape in shapes
+            if role.kind is Kind.DENSE_MLP and shape[1] % self.group_size
+        ]
+
+    @property
+    def needs_plugin(self) -> bool:
+        widths = {self.dense_pins.get(key, self.dense_bits) for key in self._beside_indexer}
+        return self.mix is Mix.EXPERT or bool(widths - {UNQUANTIZED})
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self._beside_indexer and self.needs_plugin:
+            notes.append("warning: With attention packed beside the indexer, even --mix layer needs m3q's vLLM plugin.")
+        elif self._beside_indexer:
+            notes.append("Attention beside the indexer stays unquantized, so that vLLM needs no plugin.")
+        if self.source_fits:
+            notes.append(f"The source fits {self.gpus} as it is, so `m3q serve` can run it with nothing lost.")
+        return notes
+
+    @property
+    def source_bytes(self) -> int:
+        return self.model.source_bytes or Build.source(self.model).total_bytes
+
+    @property
+    def source_fits(self) -> bool:
+        """Whether the GPUs are the only limit, and hold the source unquantized."""
+        source = Build.source(self.model)
+        is_only_limit = self.gpus and not (self.budget.bits or self.budget.size or self.is_settled)
+        # Planning from an output, the config is not the source's.
+        return bool(is_only_limit) and source.total_bytes >= 0.99 * self.source_bytes and self.fits(source)
+
+    @property
+    def _beside_indexer(self) -> list[tuple[str, int]]:
+        roles = self.model.architecture.layer_shapes if self.mix is Mix.LAYER else ()
+        return [(Kind.ATTENTION.value, role.layer or 0) for role in roles if role.kind is Kind.INDEXER]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the plan file leaves no width to choose."""
+        return len(self.file.pinned) == 2 * len(self.model.architecture.moe_layers) * self.model.architecture.experts
+
+    @cached_property
+    def least_bits(self) -> float:
+        architecture = self.model.architecture
+        return least_bits(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned)
+
+    @cached_property
+    def bits(self) -> float:
+        """The ceiling. If even the narrowest widths do not fit, it is their mean."""
+        if self.is_settled:
+            return self.least_bits
+        if asked := self.budget.bits or (None if self.budget.size or self.gpus else self.file.bits):
+            return asked
+        return self.most_bits or self.least_bits
+
+    @cached_property
+    def most_bits(self) -> float | None:
+        """The widest mean that fits. It stops at the source's size, since a larger copy would be no better."""
+        low, high = math.ceil(self.least_bits * _STEP), BIT_WIDTHS[-1] * _STEP
+        if not self.fits(self.at(low / _STEP)):
+            return None
+        while low < high:
+            middle = (low + high + 1) // 2
+            build = self.at(middle / _STEP)
+            is_allowed = self.fits(build) and build.total_bytes < self.source_bytes
+            low, high = (middle, high) if is_allowed else (low, middle - 1)
+        return low / _STEP
+
+    @property
+    def serving(self) -> dict[str, Any] | None:
+        """The serving budget as a manifest and a plan file store it. None if nothing was asked."""
+        budget = replace(self.budget, context=self.load.context) if self.gpus else self.budget
+        stored = budget.to_json()
+        return None if stored == ServingBudget().to_json() else stored
+
+    @property
+    def load(self) -> Load:
+        context = self.budget.context or min(DEFAULT_CONTEXT, self.model.architecture.longest_context)
+        return Load(context, self.budget.concurrency or 1, self.budget.caches, self.budget.vision)
+
+    def at(self, bits: float) -> Build:
+        """With this mean width, as evenly over the layers as the pins allow."""
+        layers = self.model.architecture.moe_layers
+        means = [bits] * len(layers)
+        if self.file.pinned:
+            least, most = self._layer_ranges
+            room = (most - least).mean()
+            means = (least + (most - least) * (bits - least.mean()) / room if room else least).tolist()
+        build = Build.planned(self.model, Plan(self.group_size, self.dense_bits, {}, self.dense_pins))
+        return replace(build, layer_bits=dict(zip(layers, means, strict=True)))
+
+    @cached_property
+    def _layer_ranges(self) -> np.ndarray:
+        architecture = self.model.architecture
+        return layer_ranges(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned)
+
+    def layout(self, build: Build) -> Layout:
+        return Layout.choose(build, self.gpus.count if self.gpus else 1, self.needs_plugin)
+
+    @property
+    def _usable_bytes(self) -> float | None:
+        """Of each GPU."""
+        if not self.gpus or self.gpus.each_bytes is None:
+            return None
+        return (self.budget.utilization or self.gpus.default_utilization) * self.gpus.each_bytes
+
+    def share(self, build: Build) -> Share | None:
+        usable = self._usable_bytes
+        return None if usable is None else fullest_share(build, self.layout(build), self.load, usable)
+
+    def fits(self, build: Build) -> bool:
+        share = self.share(build)
+        return (not share or share.spare_bytes >= 0) and (not self.budget.size or build.total_bytes <= self.budget.size)
+
+    def plan(self, costs: Mapping[int, LayerCosts] | None = None) -> Plan:
+        """With no costs, the widths are spread evenly, which also predicts the size of any other solution."""
+        architecture = self.model.architecture
+        costs = costs or even_costs(architecture.moe_layers, architecture.experts)
+        # In a pipeline, one stage can overflow though the mean fits. It is then held to what its GPUs take, and the
+        # other stages share the bits that it gives up.
+        held: dict[int, LayerWidths] = {}
+        while True:
+            rest = [layer for layer in costs if layer not in held]
+            spare = sum(self.bits - widths.mean for widths in held.values())
+            widths = held | (self._solve(costs, rest, self.bits + spare / len(rest)) if rest else {})
+            plan = Plan(self.group_size, self.dense_bits, dict(sorted(widths.items())), self.dense_pins, self.serving)
+            if not (overflow := self._overflowing_stage(plan, held)):
+                return plan
+            held |= self._solve(costs, *overflow)
+
+    def _solve(self, costs: Mapping[int, LayerCosts], layers: list[int], bits: float) -> dict[int, LayerWidths]:
+        """The widths of some layers, with a mean of at most `bits` unless their pins need more."""
+        chosen = {layer: costs[layer] for layer in layers}
+        pins: Pins = {key: width for key, width in self.file.pinned.items() if key[0] in chosen}
+        least = least_bits(layers, self.model.architecture.experts, self.mix, pins)
+        return solve(chosen, max(bits, least), self.mix, pins)
+
+    def _overflowing_stage(self, plan: Plan, held: Collection[int]) -> tuple[list[int], float] | None:
+        """The layers of a stage that is not yet held and does not fit, and the mean width at which it would."""
+        if (usable := self._usable_bytes) is None or not self.fits(self.at(self.bits)):
+            return None
+        build, architecture = Build.planned(self.model, plan), self.model.architecture
+        layout = self.layout(build)
+        shares = stage_shares(build, layout, self.load, usable)
+        for stage, share in zip(layout.stages(architecture.layers), shares, strict=True):
+            if share.spare_bytes < 0 and (layers := [n for n in stage if n in plan.layers and n not in held]):
+                excess = 8 * layout.tensor * (1 - share.spare_bytes) / architecture.layer_expert_weights
+                return layers, (sum(plan.layers[layer].mean for layer in layers) - excess) / len(layers)
+        return None
+
+    def _require_consistent(self) -> None:
+        """A flag beside --plan must not be overruled in silence."""
+        budget, file, longest = self.budget, self.file, self.model.architecture.longest_context
+        for flag, asked, planned in (
+            ("--dense-bits", budget.dense_bits, file.dense_bits),
+            ("--group-size", budget.group_size, file.group_size),
+            ("--mix", budget.mix, file.mix),
+        ):
+            if asked and planned and asked != planned:
+                raise InputError(
+                    f"{flag} is {asked}, but {budget.plan} says {planned}. Drop the flag, or edit the plan."
+                )
+        if not (self.is_settled or budget.bits or budget.size or self.gpus or file.bits):
+            raise InputError(
+                f'{budget.plan} leaves some widths open, and no budget is given. Add "bits" to it, or --bits. '
+                "Or was it made for another model?"
+            )
+        if (ceiling := budget.bits or file.bits) and self.least_bits > ceiling + 1e-9:
+            limit = f"--bits {ceiling}" if budget.bits else f'its "bits" of {ceiling}'
+            raise InputError(f"{budget.plan} needs {self.least_bits:.3f} bits on average, over {limit}. Raise that.")
+        if (budget.context or 0) > longest:
+            raise InputError(f"--context is {budget.context:,}, and the model takes {longest:,} tokens at most.")
+        if self.gpus:
+            budget.require_usable_caches(self.gpus)
+
+    def _require_packable(self) -> None:
+        architecture, plan = self.model.architecture, Plan(self.group_size, self.dense_bits, {}, self.dense_pins)
+        shapes = {
+            f"{role.kind} {role.part}": architecture.layer_shapes[role] for role in dense_schemes(architecture, plan)
+        }
+        shapes["expert gate"] = architecture.expert_width, architecture.hidden_size
+        shapes["expert down"] = architecture.hidden_size, architecture.expert_width
+        working = [
+            size for size in GROUP_SIZES if all(not (rows % 32 or columns % size) for rows, columns in shapes.values())
+        ]
+        for name, (rows, columns) in shapes.items():
+            if rows % 32 or columns % self.group_size:
+                way_out = f"Use --group-size {working[-1]}." if working else "Both sides must be multiples of 32."
+                raise InputError(
+                    f"The {name} matrix is {rows} × {columns}, which does not pack in groups of {self.group_size}. "
+                    + way_out
+                )
+
+
+def shortfall(problem: Problem) -> str:
+    build, budget, ways = problem.at(problem.bits), problem.budget, []
+
+    def helps(**changes: object) -> bool:
+        changed = replace(problem, budget=replace(budget, **changes))  # type: ignore[arg-type]
+        return changed.fits(changed.at(problem.bits))
+
+    if problem.most_bits and problem.most_bits < problem.bits and not problem.is_settled:
+        ways.append(f"--bits {problem.most_bits:g}")
+    if problem.dense_bits > 4 and helps(dense_bits=4):
+        ways.append("--dense-bits 4")
+    share, gpus = problem.share(build), problem.gpus
+    if not share or not gpus or share.spare_bytes >= 0:
+        fault = f"takes {size_text(build.total_bytes)}, over --size {size_text(budget.size or 0)}"
+        ways.append(f"--size {size_text(build.total_bytes, up=True).replace(' ', '')}")
+    else:
+        fault = f"is {-share.spare_bytes / GIB:.1f} GiB too large for each of {gpus}"
+        if (context := share.cache_tokens // problem.load.concurrency // 128 * 128) and helps(context=context):
+            ways.append(f"--context {context}")
+        if gpus.has_fp8 and helps(cache=Cache.FP8, indexer_cache=None):
+            ways.append("--cache fp8")
+        more = (replace(problem, gpus=replace(gpus, count=count)) for count in larger_counts(gpus.count))
+        if enough := next((each.gpus for each in more if each.fits(build)), None):
+            ways.append(str(enough))
+    advice = f"It would fit with {', or '.join(ways)}." if ways else "It needs GPUs with more memory."
+    return f"At {problem.bits:.4g} bits the model {fault}. {advice}"

@@ -1,0 +1,136 @@
+"""The pipeline behind `quantize` and the FP4 targets: measure sensitivity, lay out the result, quantize by layer.
+
+Rank 0 runs `run`. Other ranks need no flags, data or output folder: they get the `Job`, and join in `_passes`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn, Protocol
+
+import torch
+
+from m3q.configs.manifest import Manifest
+from m3q.configs.progress import QUIET, Progress
+from m3q.distributed.group import ALONE, ProcessGroup, RankLost
+from m3q.distributed.launch import follow_leader, process_group
+from m3q.distributed.store import SharedStore
+from m3q.models.model import Model
+from m3q.models.roles import Kind
+from m3q.models.stream import StreamedModel
+from m3q.quantize.job import Job
+from m3q.quantize.layers import quantize_layers
+from m3q.quantize.output import Output, OutputLayout, Report
+from m3q.quantize.resources import require_room
+from m3q.quantize.sensitivity import Costs, measure
+from m3q.quantize.sensitivity_cache import SensitivityCache
+
+_MODULE = "m3q.quantize.pipeline"  # which each further rank runs
+
+
+class Target(Protocol):
+    """What is to be made of the source. Only rank 0 has one."""
+
+    @property
+    def total_bytes(self) -> int:
+        """Of the result, known from the headers alone."""
+
+    @property
+    def own_files(self) -> tuple[str, ...]:
+        """Those that it may write beside the shards, the config and the card."""
+
+    def draft(self, model: Model) -> OutputLayout:
+        """A layout that is final outside the layers. It may refuse the source."""
+
+    def layout(self, model: Model, costs: Costs) -> OutputLayout:
+        """The final one. `costs` is empty unless the job measured them."""
+
+    def publish(self, layout: OutputLayout, costs: Costs, reports: list[Report]) -> Manifest: ...
+
+
+def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite: bool, progress: Progress) -> Manifest:
+    """`ranks` are those of `leading`."""
+    if finished := output.work.check_resume(output.identity, overwrite, progress):
+        return finished
+    require_room(job, target.total_bytes, output, progress)
+
+    with _started(ranks, job) as ranks, job.streamed(ranks) as stream, output.identity.inputs.hashing_in_background():
+        draft, cache = target.draft(stream.model), SensitivityCache(job, output)
+        output.begin(target.own_files)
+        job.remember_windows(output.work)
+        _stage_what_passes_through(draft, stream.model, output)
+        cache.restore(progress)
+
+        def lay_out(costs: Costs) -> OutputLayout:
+            if len(job.measured_windows):  # the source has been read twice by now
+                output.confirm_source()
+                cache.keep(reserved_bytes=job.needs.disk(target.total_bytes, 0))
+            return target.layout(stream.model, costs)
+
+        layout, costs, reports = _passes(job, stream, SharedStore(output.work, stream.ranks), lay_out, progress)
+    assert layout
+    return target.publish(layout, costs, reports)
+
+
+def _passes(
+    job: Job, stream: StreamedModel, store: SharedStore, lay_out: Callable[[Costs], OutputLayout], progress: Progress
+) -> tuple[OutputLayout | None, Costs, list[Report]]:
+    """Every rank runs this. Only rank 0 calls `lay_out`, and gets the layout."""
+    windows = job.measured_windows
+    costs = measure(stream, windows, job.costed_scheme, job.recipe.seed, store, progress) if len(windows) else {}
+    layout = lay_out(costs) if stream.ranks.is_leader else None
+    return layout, costs, quantize_layers(job, stream, store, layout, progress)
+
+
+def _stage_what_passes_through(draft: OutputLayout, model: Model, output: Output) -> None:
+    """First, so that a fault in these tensors shows before the long work."""
+    if not output.work.has_shard(draft.shards[0]):
+        model.expect([None], experts=())
+        for role in model.inventory.weights:
+            if role.kind is Kind.INDEXER:  # short windows never run it, so measuring would not find a NaN there
+                model.weight(role)
+        output.work.stage_shard(draft.shards[0], {})
+
+
+@contextmanager
+def leading() -> Iterator[ProcessGroup]:
+    """Join the ranks that torchrun started, if it did, so that they learn of a refusal too."""
+    with process_group((), _MODULE) as ranks:
+        yield ranks
+        _dismiss(ranks)
+
+
+@contextmanager
+def _started(ranks: ProcessGroup, job: Job) -> Iterator[ProcessGroup]:
+    """Give all ranks the job. Those of `--devices` are started only now that there is work for them."""
+    with ExitStack() as stack:
+        own = stack.enter_context(process_group(job.recipe.devices, _MODULE)) if ranks is ALONE else ALONE
+        (ranks := own if ranks is ALONE else ranks).broadcast_object(lambda: job)
+        yield ranks
+        _dismiss(own)
+
+
+def _dismiss(ranks: ProcessGroup) -> None:
+    with suppress(RankLost):  # the work is done
+        ranks.broadcast_object(lambda: None)
+
+
+def follow_torchrun(device_name: str) -> None:
+    with process_group((), _MODULE) as ranks:
+        _follow(ranks, device_name)
+
+
+@torch.no_grad()
+def _follow(ranks: ProcessGroup, device_name: str) -> None:
+    ask: Callable[[], Job | None] = _rank_0_only
+    while job := ranks.broadcast_object(ask):
+        job = job.on_this_rank(device_name)
+        with job.streamed(ranks) as stream:
+            _passes(job, stream, SharedStore(None, stream.ranks), _rank_0_only, QUIET)
+
+
+def _rank_0_only(*_: object) -> NoReturn:
+    raise AssertionError("only rank 0 decides this")
+
+
+if __name__ == "__main__":
+    follow_leader(_follow)

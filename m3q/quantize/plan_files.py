@@ -1,0 +1,118 @@
+"""The files of `m3q plan`: the measurement that it reads, and the plan and the plot that it writes."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from m3q.checkpoint.ownership import require_outside
+from m3q.checkpoint.source import Source
+from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
+from m3q.configs.measurement import LayerCosts, Measurement
+from m3q.configs.plan import PLAN_FORMAT, Plan
+from m3q.configs.plan_file import MAX_PLAN_BYTES
+from m3q.configs.progress import Progress
+from m3q.configs.stored import replacing
+from m3q.configs.units import cache_home
+from m3q.errors import InputError
+from m3q.models.sizes import Build
+from m3q.plotting import figure_of, svg_of
+from m3q.quantize.allocate import predicted_loss, solve
+from m3q.quantize.budget import Problem
+
+_BITS = (2.0, 2.25, 2.5, 2.75, 3.0, 3.25, 3.5, 3.75, 4.0, 4.5, 5.0, 6.0)
+
+
+def find_costs(
+    given: Path | None, source: Source, problem: Problem, progress: Progress
+) -> Mapping[int, LayerCosts] | None:
+    """From the file or folder given, the checkpoint's own measurement, or the newest of this source's outputs here."""
+    path = given or (source.folder if (source.folder / MEASUREMENT_FILE).is_file() else _newest_output(source, problem))
+    if not path:
+        return None
+    measurement, architecture = (
+        Measurement.load(path / MEASUREMENT_FILE if path.is_dir() else path),
+        problem.model.architecture,
+    )
+    experts = {len(costs.tokens) for costs in measurement.layers.values()}
+    if tuple(sorted(measurement.layers)) != architecture.moe_layers or experts != {architecture.experts}:
+        raise InputError(f"{path} has other layers or experts than this model. Give the model's own --measurement.")
+    progress.say(f"Solving with the measurement in {path}.")
+    if (measured := measurement.made_from.get("group_size", problem.group_size)) != problem.group_size:
+        progress.say(f"warning: It is for groups of {measured}, so its widths suit {problem.group_size} less well.")
+    return measurement.layers
+
+
+def _newest_output(source: Source, problem: Problem) -> Path | None:
+    for path in sorted(Path().glob(f"*/{MEASUREMENT_FILE}"), key=lambda path: -path.stat().st_mtime_ns):
+        if (manifest := Manifest.of(path.parent)) and manifest.group_size == problem.group_size:
+            made_from = tuple(map(manifest.source.get, ("name", "revision", "adapter")))
+            if made_from == (source.name, source.revision, None):
+                return path.parent
+    return None
+
+
+def loss_curve(problem: Problem, costs: Mapping[int, LayerCosts]) -> list[dict[str, Any]]:
+    points = []
+    for bits in _BITS:
+        plan = Plan(
+            problem.group_size, problem.dense_bits, solve(costs, bits, problem.mix, is_exact=False), problem.dense_pins
+        )
+        points.append(Build.planned(problem.model, plan).sizes | {"loss": predicted_loss(costs, plan.layers)})
+    return points
+
+
+def save_plot(path: Path, curve: Sequence[Mapping[str, Any]], size: int, loss: float) -> None:
+    figure, (panel,) = figure_of(1, height=4)
+    panel.semilogy([point["total_bytes"] / 1e9 for point in curve], [point["loss"] for point in curve], marker=".")
+    panel.plot(size / 1e9, loss, "o", markersize=9, label="This plan")
+    panel.set(xlabel="Size, GB", ylabel="Predicted KL before tuning, nats a token")
+    panel.legend()
+    with replacing(path) as file:
+        file.write(svg_of(figure))
+
+
+def require_writable(output: Path | None, plot: Path | None, source: Source) -> None:
+    if plot and plot.suffix.lower() != ".svg":
+        raise InputError(f"--plot writes SVG, and is {plot}. End the name in .svg.")
+    if output and plot and output.resolve() == plot.resolve():
+        raise InputError(f"-o and --plot are both {plot}. Give each its own name.")
+    for path in filter(None, (output, plot)):
+        require_outside(path, source.folder)
+        if not is_replaceable(path):
+            raise InputError(
+                f"{path} is there already, and m3q plan did not write it or it has been edited since. "
+                "Name another file, or delete this one."
+            )
+
+
+def is_replaceable(path: Path) -> bool:
+    if not path.exists():
+        return not path.is_symlink()
+    is_a_checkpoints = path.name == PLAN_FILE and path.with_name(MANIFEST_FILE).exists()
+    return path.is_file() and not is_a_checkpoints and path.stat().st_size <= MAX_PLAN_BYTES and _receipt(path).exists()
+
+
+def remember(path: Path) -> None:
+    """Note that `plan` wrote this file. If the cache cannot be written, the file is only safer."""
+    with suppress(OSError):
+        receipt = _receipt(path)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def _receipt(path: Path) -> Path:
+    return cache_home() / "plans" / hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def save_open_plan(path: Path, problem: Problem, chosen: Plan) -> None:
+    """Write the budget and the user's pins, and leave the other widths for `quantize` to measure."""
+    left_open = {
+        "bits": problem.bits,
+        "mix": problem.mix,
+        "dense_bits": problem.budget.dense_bits or problem.file.dense_bits,
+        "pins": problem.file.written_pins,
+        "layers": problem.file.written_layers,
+    }
+    PLAN_FORMAT.write(path, chosen.to_json() | left_open)

@@ -1,1 +1,0 @@
-"""Calibration data, and rounding one layer well."""
