@@ -58,6 +58,9 @@ def evaluate(
     ] = None,
     backend: Annotated[Backend, _option(_BACKENDS, "kl always runs in torch.")] = Backend.AUTO,
     device: options.Device = "auto",
+    max_disk: Annotated[
+        str | None, _option(_BACKENDS, "For kl: keep no more of a hub model on the disk, such as 100GB.")
+    ] = None,
     url: Annotated[str | None, _option(_BACKENDS, "The candidate's server. Its key is M3Q_API_KEY.")] = None,
     reference_url: Annotated[
         str | None, _option(_BACKENDS, "The reference's server. Its key is M3Q_REFERENCE_API_KEY.")

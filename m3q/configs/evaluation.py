@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from m3q.configs.settings import Words
+from m3q.configs.settings import Bytes, Words
 from m3q.configs.units import parse_count
 from m3q.errors import InputError
 
@@ -49,6 +49,7 @@ class Evaluation:
     max_kl: float | None = None
     backend: Backend = Backend.AUTO
     device: str = "auto"
+    max_disk: Bytes | None = None  # for the weights of a model on the hub
     url: str | None = None
     reference_url: str | None = None
     api_model: str | None = None
@@ -88,6 +89,7 @@ class Evaluation:
         for flag, given, users in (
             ("--max-kl", self.max_kl, (KL,)),
             ("--seq-len", self.seq_len, (KL,)),
+            ("--max-disk", self.max_disk, (KL,)),
             ("--text", self.text, (KL, NEEDLE)),
             ("--context", self.context or None, (NEEDLE,)),
         ):
