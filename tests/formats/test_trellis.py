@@ -1,0 +1,231 @@
+"""The trellis format against its specification, its search against a plain one, and its encoder against integers."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from m3q.configs.scheme import Scheme
+from m3q.errors import InputError
+from m3q.formats import integer
+from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, code_for, codewords, pack, unpack
+from m3q.formats.trellis.encode import block_ldl, quantize
+from m3q.formats.trellis.viterbi import cpu_search, reference_search
+from m3q.formats.trellis.weight import TrellisWeight, layout
+
+PAGE = Path(__file__).parents[2] / "docs" / "trellis.md"
+QUICK = "octagon12"
+DIGESTS = {"octagon12": "4a29a10c4627", "octagon14": "f1e57329102c", "octagon16": "314df9c14676"}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def decode_as_the_page_says(rings, row_scales, column_scales, codebook):
+    """Written from `docs/trellis.md` alone, with the table of codebooks read from it. It uses nothing of m3q."""
+    step = rings.shape[2] // 2
+    if step != 16:
+        table = re.findall(rf"^\| `{codebook}` \| ([\d.]+) \| (\d+) \| `(0x\w+)`", PAGE.read_text("utf-8"), re.M)
+        window_bits, multiplier = next((int(w), int(m, 16)) for bits, w, m in table if 2 * float(bits) == step)
+    integers = np.zeros((len(row_scales), len(column_scales)))
+    for i, j in np.ndindex(rings.shape[:2]):
+        ring = int.from_bytes(rings[i, j].astype("<i4").tobytes(), "little")
+        for t in range(64):
+            onward = (ring | ring << 64 * step) >> t * step
+            if step == 16:
+                pair = np.frombuffer((onward % 2**16).to_bytes(2, "little"), np.int8)
+            else:
+                hashed = onward % 2**window_bits * multiplier % 2**32
+                b0, b1, b2, b3 = np.frombuffer(hashed.to_bytes(4, "little"), np.int8).tolist()
+                pair = b0 + b2 - b3, b1 + b2 + b3
+            column = 32 * j + 2 * (t // 4)
+            integers[4 * i + t % 4, column : column + 2] = pair
+    hadamard = np.array([[(-1) ** (a & b).bit_count() for b in range(128)] for a in range(128)])
+    rotated = (integers.reshape(-1, 128) @ hadamard).reshape(integers.shape)
+    return row_scales[:, None] * rotated * column_scales
+
+
+def random_weight(rows, columns, bits, codebook=DEFAULT_CODEBOOK):
+    shapes = layout(rows, columns, bits)
+    rings = torch.empty(shapes["rings"][1], dtype=shapes["rings"][0]).random_(-(2**31), 2**31)
+    scales = (torch.randn(shapes[name][1]).to(shapes[name][0]) for name in ("row_scales", "column_scales"))
+    return TrellisWeight(rings, *scales, code_for(codebook, bits))
+
+
+def uneven_hessian(size):
+    mixing = torch.randn(size, size) * torch.logspace(0, -2, size)[:, None]
+    hessian = mixing.T @ mixing
+    return hessian / hessian.diagonal().mean() + 0.01 * torch.eye(size)
+
+
+def proxy_loss(decoded, weight, inputs=None, outputs=None):
+    error = decoded - weight
+    weighted = error if inputs is None else error @ inputs
+    return ((weighted if outputs is None else outputs @ weighted) * error).sum().item()
+
+
+def rounded(weight, inputs=(), outputs=(), bits=3, **options):
+    return quantize([weight], inputs, outputs, [bits], codebook=QUICK, **options)[0].decode()
+
+
+@pytest.mark.parametrize("codebook", CODEBOOKS)
+def test_a_decoder_written_from_the_page_agrees(codebook):
+    for bits in BIT_WIDTHS:
+        weight = random_weight(8, 256, bits, codebook)
+        scales = weight.row_scales.double().numpy(), weight.column_scales.double().numpy()
+        expected = decode_as_the_page_says(weight.rings.numpy(), *scales, codebook)
+        np.testing.assert_allclose(weight.decode().numpy(), expected, rtol=1e-6)
+
+
+def test_the_example_on_the_page_is_right():
+    example = PAGE.read_text("utf-8").partition("### An example")[2]
+    words = [int(word, 16) for word in re.findall(r"0x\w{8}", example)[:12]]
+    code = code_for("octagon14", 3)
+    pairs = codewords(code, "cpu")[unpack(torch.tensor(words).int(), code)].int().tolist()
+    shown = re.findall(r"^\| (\d+) \|.*\((-?\d+), (-?\d+)\)", example.replace("−", "-"), re.M)
+    assert len(shown) == 3
+    assert all(pairs[int(t)] == [int(first), int(second)] for t, first, second in shown)
+
+
+def test_codebooks_that_checkpoints_name_never_change():
+    digests = {
+        name: hashlib.sha256(b"".join(codewords(code, "cpu").numpy().astype("<i2").tobytes() for code in codes))
+        for name, codes in CODEBOOKS.items()
+    }
+    assert {name: digest.hexdigest()[:12] for name, digest in digests.items()} == DIGESTS
+
+
+def test_shards_decode_to_their_part_of_the_matrix_and_bad_cuts_are_refused():
+    weight = random_weight(24, 384, 2.5)
+    assert torch.equal(weight.shard(slice(4, 12), slice(128, None)).decode(), weight.decode()[4:12, 128:])
+    for rows, columns in ((slice(2, 6), slice(None)), (slice(None), slice(64, 192)), (slice(None), slice(192))):
+        with pytest.raises(ValueError, match="cut a ring or a Hadamard block"):
+            weight.shard(rows, columns)
+
+
+def test_fast_search_finds_the_reference_rings_and_they_close():
+    codes = [code_for(DEFAULT_CODEBOOK, bits) for bits in BIT_WIDTHS]
+    targets = torch.randn(1, len(codes), 3, 128) * torch.tensor([code.deviation for code in codes]).view(-1, 1, 1)
+    targets[0, :, 0], targets[0, :, 1, :3] = 0, torch.tensor([1e9, torch.nan, -torch.inf])
+    windows = cpu_search(targets, codes)
+    assert torch.equal(windows, reference_search(targets, codes))
+    assert all(torch.equal(unpack(pack(own, code), code), own) for own, code in zip(windows[0], codes, strict=True))
+
+
+def test_threads_share_the_search_without_changing_it(monkeypatch):
+    codes = [code_for(QUICK, 3)]
+    targets = torch.randn(1, 1, 70, 128) * codes[0].deviation
+    alone = cpu_search(targets, codes)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    assert torch.equal(cpu_search(targets, codes), alone)
+
+
+def test_squared_error_on_gaussian_weights_at_every_width():
+    weight = torch.randn(64, 256)
+    most = dict(zip(BIT_WIDTHS, (0.152, 0.078, 0.040, 0.0208, 0.0108, 0.0058, 0.00011), strict=True))
+    for bits, quantized in zip(BIT_WIDTHS, quantize([weight] * len(most), [], [], BIT_WIDTHS), strict=True):
+        stored = {name: getattr(quantized, name) for name in layout(64, 256, bits)}
+        assert {name: (each.dtype, each.shape) for name, each in stored.items()} == layout(64, 256, bits)
+        # No code of this many bits can do better than the left side.
+        assert 4**-bits < proxy_loss(quantized.decode(), weight) / weight.square().sum() < most[bits]
+
+
+def test_block_ldl_leaves_a_block_diagonal():
+    hessian = uneven_hessian(96)
+    inverse = torch.linalg.inv(block_ldl(hessian, 32) + torch.eye(96))
+    outside = (inverse @ hessian @ inverse.T) * (1 - torch.block_diag(*torch.ones(3, 32, 32)))
+    assert outside.abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("bits", [2, 3])
+def test_each_side_of_the_feedback_lowers_the_loss(bits):
+    weight, inputs, outputs = torch.randn(64, 256), uneven_hessian(256), uneven_hessian(64)
+    plain, one_sided, two_sided = (
+        proxy_loss(rounded(weight, *hessians, bits, row_blocks=4), weight, inputs, outputs)
+        for hessians in (([], []), ([inputs], []), ([inputs], [outputs]))
+    )
+    assert one_sided < 0.4 * plain
+    assert two_sided < 0.8 * one_sided
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_it_beats_integers_with_and_without_feedback(bits):
+    weight, inputs = torch.randn(32, 512), uneven_hessian(512) + 0.2 * torch.eye(512)
+    nearest = integer.round_to_nearest(weight, Scheme(bits, 128))
+    assert proxy_loss(rounded(weight, bits=bits), weight) < 0.6 * proxy_loss(nearest.decode(), weight)
+
+    # GPTQ, a column at a time, with the best uniform steps for a Gaussian (Max, 1960).
+    factor, errors, step = block_ldl(inputs, 1), torch.zeros_like(weight), {2: 0.996, 3: 0.586, 4: 0.335}[bits]
+    for column in range(512):
+        target = weight[:, column] + errors @ factor[:, column]
+        level = (target / step).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) + 0.5
+        errors[:, column] = weight[:, column] - level * step
+    fed = proxy_loss(rounded(weight, [inputs], bits=bits), weight, inputs)
+    assert fed < 0.7 * proxy_loss(weight - errors, weight, inputs)
+
+
+def test_a_batch_of_mixed_widths_loses_what_its_members_do_alone():
+    weights, inputs, shared = torch.randn(3, 24, 256), [uneven_hessian(256) for _ in range(3)], uneven_hessian(24)
+    together = quantize(list(weights), inputs, [shared], [2.5, 8, 4], codebook=QUICK, row_blocks=2)
+    for weight, own, found in zip(weights, inputs, together, strict=True):
+        alone = rounded(weight, [own], [shared], found.code.bits, row_blocks=2)
+        expected = proxy_loss(alone, weight, own, shared)
+        assert proxy_loss(found.decode(), weight, own, shared) == pytest.approx(expected, rel=0.1)
+
+
+def test_outlier_rows_and_columns_each_keep_their_own_precision():
+    weight = torch.randn(64, 512) * torch.logspace(-6, 3, 64)[:, None]
+    weight[:, 7] *= 50
+    weight[:, 256:384] *= 0.05
+    weight[5], weight[:, 9] = 0, 0
+    error = rounded(weight) - weight
+    assert not error[5].any()
+    assert error.square().sum() < 0.05 * weight.square().sum()
+    assert (error[:, 8:].square().sum(1) <= 0.2 * weight[:, 8:].square().sum(1)).all()
+    relative = error / weight.norm(dim=1, keepdim=True).clamp_min(1e-30)
+    assert relative[:, 256:384].square().sum() < 0.01 * relative[:, 128:256].square().sum()
+
+
+def test_a_single_huge_weight_survives_and_spoils_only_its_row():
+    weight = torch.randn(256, 1024)
+    weight[3, 700] = 100
+    error = rounded(weight, bits=2) - weight
+    assert error[3, 700].abs() < 15
+    assert error[4:].square().mean() < 0.085
+
+
+def test_inputs_with_outlier_channels_cost_little():
+    weight, sizes = torch.randn(64, 256), torch.ones(256)
+    sizes[[3, 200]] = 3000
+    # Of a loss of about 0.02 for each of the 256 channels, without the outliers.
+    assert proxy_loss(rounded(weight, [sizes.diag()]), weight, sizes.diag()) / 64 < 2 * 0.02 * 256
+
+
+def test_rows_that_are_nearly_dead_are_not_overloaded_by_feedback():
+    weight, outputs = torch.randn(64, 256), uneven_hessian(64)
+    weight[1::2] *= 1e-4
+    plain, fed = (proxy_loss(rounded(weight, [], side), weight, None, outputs) for side in ([], [outputs]))
+    assert fed < 0.3 * plain
+
+
+def test_a_matrix_of_zeros_stays_zero():
+    assert not rounded(torch.zeros(8, 128), [uneven_hessian(128)], [uneven_hessian(8)]).any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "bits", "codebook", "words"),
+    [
+        ((8, 192), 3, QUICK, "multiples of 4 × 128"),
+        ((6, 128), 3, QUICK, "multiples of 4 × 128"),
+        ((8, 128), 5, QUICK, "cannot have 5 bits"),
+        ((8, 128), 3, "e8", "Upgrade m3q"),
+    ],
+)
+def test_what_a_trellis_cannot_hold_is_refused(shape, bits, codebook, words):
+    with pytest.raises(InputError, match=words):
+        quantize([torch.ones(shape)], [], [], [bits], codebook=codebook)
