@@ -1,4 +1,4 @@
-// Hopper's asynchronous products, in which four warps share one read of the B operand. `mixed.cu` has a fallback.
+// Hopper's asynchronous products, in which four warps share one read of the B operand. Each kernel has a fallback.
 
 // Shared memory holds B as 8 × 8 blocks: 128 bytes from one to the next along a row, and TILE_BYTES between tiles.
 template <int TILE_BYTES>
@@ -36,12 +36,13 @@ INLINE void into_blocks(uint4 (&slices)[SLICES][32], int lane) {
 #define NAMES_10 NAMES_9 ", %41, %42, %43, %44"
 #define WGMMA(tiles, tokens)                                                                                   \
     if constexpr (TILES == tiles)                                                                              \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." TYPE "." TYPE " {" NAMES_##tiles "}, " \
-                 "{%0, %1, %2, %3}, %4, 1, 1, 1, 0;"                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." OPERAND "." OPERAND " {"               \
+                 NAMES_##tiles "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;"                                          \
                  : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), SUMS_##tiles)
 
 // What `accumulate` does, for all tiles at once. Other warps decode while these wait; waiting later gains nothing.
-template <int TILES>
+// The second 16 columns of B lie COLUMN_BYTES after the first.
+template <int COLUMN_BYTES = 256, int TILES>
 INLINE void accumulate_tiles(float (&sums)[TILES][2][4], const u32* weights, unsigned long long first_block) {
     u32 held[16];
     UNROLL for (int i = 0; i < 16; i++) asm volatile("" : "+r"(held[i] = weights[i]));  // ready before the fence
@@ -49,7 +50,7 @@ INLINE void accumulate_tiles(float (&sums)[TILES][2][4], const u32* weights, uns
     UNROLL for (int product = 0; product < 4; product++) {
         u32* a = held + 4 * product;
         int half = product % 2;
-        unsigned long long b = first_block + product / 2 * (256 / 16);
+        unsigned long long b = first_block + product / 2 * (COLUMN_BYTES / 16);
         WGMMA(2, 16); WGMMA(4, 32); WGMMA(6, 48); WGMMA(7, 56); WGMMA(8, 64); WGMMA(9, 72); WGMMA(10, 80);
     }
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");

@@ -5,6 +5,7 @@
 // It needs SM80. The caller defines GROUP, HOPPER and the block sizes.
 
 #include "numbers.cuh"
+#include "products.cuh"
 #include "barrier.cuh"
 #if HOPPER
 #include "hopper.cuh"
@@ -12,13 +13,6 @@
 
 constexpr int STEP = 128, SLICE = 32;  // columns
 constexpr int SLICES = STEP / SLICE, SCALES = STEP / GROUP;
-
-INLINE void mma(float (&sums)[4], const u32* a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
 
 // ---- Decoding
 
@@ -51,13 +45,6 @@ struct Matrices {
     const int2* table;  // for each matrix: where it starts, in vectors of 32 lanes, and its width
     int units, steps;   // of 32 rows, and of 128 columns
 };
-
-INLINE uint4 load_once(const uint4* place) {
-    uint4 vector;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w) : "l"(place));
-    return vector;
-}
 
 // Calls `begin(step)`, then `use(step, slice, codes, scales)` for its slices, while the next codes are on their way.
 // PREFETCH asks for one step more, which pays where few warps fit on a processor.
@@ -124,13 +111,6 @@ struct Work {
         return inputs + (long long)(slot / slots_per_input) * steps * (STEP / 8) + threadIdx.x % 4;
     }
 };
-
-typedef float Sums[2][4];  // of a lane's four rows, for two tokens
-
-INLINE void accumulate(Sums& sums, const u32* weights, uint4 inputs) {
-    UNROLL for (int tile = 0; tile < 2; tile++) mma(sums[tile], weights + 4 * tile, inputs.x, inputs.y);
-    UNROLL for (int tile = 0; tile < 2; tile++) mma(sums[tile], weights + 8 + 4 * tile, inputs.z, inputs.w);
-}
 
 // A lane's rows are four neighbours, or else two of gate and the same two of up.
 INLINE void store(const Work& work, const Sums& sums, int slot, int token, int units, int unit) {

@@ -1,4 +1,4 @@
-"""Symmetric integer matrices as they are loaded: one shape, each its own width, all in one allocation."""
+"""Quantized matrices as they are loaded: one shape, each its own bit width, all in one allocation."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,10 +7,12 @@ import torch
 
 from m3q.formats import bitstream, integer
 from m3q.formats.base import Shape
+from m3q.formats.trellis.code import RING_COLUMNS, RING_ROWS, code_for
+from m3q.formats.trellis.weight import COLUMN_SCALE_DTYPE, ROW_SCALE_DTYPE, TrellisWeight
 
 
 class PackedMatrices:
-    """Each row is a bit stream of its own, so that stacking matrices, such as gate above up, is joining them."""
+    """Symmetric integers. Each row is a bit stream of its own, so that stacking gate above up is joining them."""
 
     def __init__(self, shape: Shape, widths: Sequence[int], group_size: int, device: torch.device) -> None:
         self.rows, self.columns = shape
@@ -31,3 +33,25 @@ class PackedMatrices:
 
     def decode(self, matrix: int) -> torch.Tensor:
         return integer.decode(self.codes(matrix).float().sub_(2 ** (self.widths[matrix] - 1)), self.scales[matrix])
+
+
+class TrellisMatrices:
+    """Trellis matrices. Gate goes above up, which has the same column scales."""
+
+    def __init__(self, shape: Shape, widths: Sequence[float], codebook: str, device: torch.device) -> None:
+        self.rows, self.columns = shape
+        self.widths, self.codebook = tuple(widths), codebook
+        self.codes = [code_for(codebook, bits) for bits in widths]
+        self.starts = list(accumulate((int(self.rows * self.columns * bits) // 32 for bits in widths), initial=0))
+        self.words = torch.empty(self.starts[-1], dtype=torch.int32, device=device)
+        self.row_scales = torch.empty(len(widths), self.rows, dtype=ROW_SCALE_DTYPE, device=device)
+        self.column_scales = torch.empty(len(widths), self.columns, dtype=COLUMN_SCALE_DTYPE, device=device)
+
+    def weight(self, matrix: int) -> TrellisWeight:
+        """Views of one matrix's tensors, which a loader copies into."""
+        words = self.words[self.starts[matrix] : self.starts[matrix + 1]]
+        rings = words.view(self.rows // RING_ROWS, self.columns // RING_COLUMNS, -1)
+        return TrellisWeight(rings, self.row_scales[matrix], self.column_scales[matrix], self.codes[matrix])
+
+    def decode(self, matrix: int) -> torch.Tensor:
+        return self.weight(matrix).decode()

@@ -16,17 +16,22 @@ class Tasks(NamedTuple):
     padded_count: torch.Tensor  # I32 [1]: how much of `slots` is filled in
 
 
-def _routing(ids: torch.Tensor, local_of: torch.Tensor) -> tuple[Argument, ...]:
+def routing_arguments(ids: torch.Tensor, local_of: torch.Tensor) -> tuple[Argument, ...]:
     return ids, local_of, ids.itemsize // 4, len(local_of)
 
 
+def empty_tasks(ids: torch.Tensor, matrices: int, size: int) -> Tasks:
+    """Room for as many tasks of `size` slots as any routing can need."""
+    capacity = min(ids.numel(), (ids.numel() + matrices * (size - 1)) // size)
+    return Tasks(*(ids.new_empty(length, dtype=torch.int32) for length in (capacity * size, capacity, 1)))
+
+
 def group_slots(ids: torch.Tensor, local_of: torch.Tensor, matrices: int, size: int, dtype: torch.dtype) -> Tasks:
-    count = ids.numel()
-    capacity = min(count, (count + matrices * (size - 1)) // size)
-    tasks = Tasks(*(ids.new_empty(length, dtype=torch.int32) for length in (capacity * size, capacity, 1)))
+    tasks = empty_tasks(ids, matrices, size)
+    count, capacity = ids.numel(), len(tasks.matrices)
     threads = _THREADS if max(count, matrices) <= _THREADS else 1024
     kernels = library("routing.cu", ids.device, dtype)
-    kernels.launch("group_slots", (1, 1), threads, *_routing(ids, local_of), count, size, capacity, *tasks)
+    kernels.launch("group_slots", (1, 1), threads, *routing_arguments(ids, local_of), count, size, capacity, *tasks)
     return tasks
 
 
@@ -34,7 +39,7 @@ def sum_slots(rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, loca
     (tokens, top_k), vectors = ids.shape, rows.shape[1] // 8
     outputs, grid = rows.new_empty(tokens, rows.shape[1]), (tokens, -(-vectors // 128))
     kernels = library("routing.cu", rows.device, rows.dtype)
-    kernels.launch("sum_slots", grid, 128, *_routing(ids, local_of), weights, top_k, rows, vectors, outputs)
+    kernels.launch("sum_slots", grid, 128, *routing_arguments(ids, local_of), weights, top_k, rows, vectors, outputs)
     return outputs
 
 

@@ -1,7 +1,8 @@
-"""The order in which `mixed.cu` reads a matrix: every load is 16 bytes a lane, and needs no shuffle to be used.
+"""The order in which the kernels read a matrix: loads are 16 bytes a lane, and need no shuffle to be used.
 
-A unit is 32 rows, and a step 128 columns, in four slices. In each slice, a lane has 4 rows × 8 columns as 16 pairs,
-in the order of the registers of `mma.m16n8k16`. A pair's two codes lie at the same place in the halves of a word.
+A unit is 32 rows, and a step 128 columns, in four slices. In `mixed.cu`, a lane has 4 rows × 8 columns of each slice
+as 16 pairs, in the order of the registers of `mma.m16n8k16`.
+A pair's two codes lie at the same place in the halves of a word.
 """
 
 import torch
@@ -35,3 +36,13 @@ def tiled_words(codes: torch.Tensor, bits: int, is_gated: bool) -> torch.Tensor:
 def tiled_scales(scales: torch.Tensor, is_gated: bool) -> torch.Tensor:
     """From `[rows, groups]`, to `[unit, group, lane / 4, 2, 2]`."""
     return _by_lane(scales, is_gated).movedim(-1, 1)
+
+
+def tiled_rings(rings: torch.Tensor, is_gated: bool) -> torch.Tensor:
+    """The order of `trellis.cu`, in which a lane has one ring in each step: `[unit, step, 32 × words]`.
+
+    The lanes' words alternate four at a time, or two at the end of a half width. If gated, half the lanes are gate.
+    """
+    by_unit = rings.unflatten(0, (2, -1, 4)).transpose(0, 1).flatten(1, 2) if is_gated else rings.unflatten(0, (-1, 8))
+    by_lane = by_unit.unflatten(2, (-1, 4)).transpose(1, 2).flatten(2, 3)
+    return torch.cat([vector.flatten(2) for vector in by_lane.split(4, dim=3)], dim=2)

@@ -2,11 +2,11 @@
 
 import torch
 
-from m3q.kernels.packed import PackedMatrices
+from m3q.kernels.packed import PackedMatrices, TrellisMatrices
 from m3q.models.activation import Activation
 
 
-def obstacle(matrices: PackedMatrices) -> str | None:
+def obstacle(matrices: PackedMatrices | TrellisMatrices) -> str | None:
     return None
 
 
@@ -21,8 +21,8 @@ class Linear:
 class Experts:
     def __init__(
         self,
-        gate_up: PackedMatrices,
-        down: PackedMatrices,
+        gate_up: PackedMatrices | TrellisMatrices,
+        down: PackedMatrices | TrellisMatrices,
         local_of: torch.Tensor,
         activation: Activation,
         dtype: torch.dtype,
