@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from m3q.configs.scheme import Scheme
 from m3q.errors import InputError
 from m3q.formats import integer
+from m3q.formats.base import Scheme
 from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, code_for, codewords, pack, unpack
 from m3q.formats.trellis.encode import block_ldl, quantize
 from m3q.formats.trellis.viterbi import cpu_search, reference_search

@@ -65,7 +65,7 @@ def quantize(
     counts = range(1, row_blocks + 1 if output_hessians else 2)
     height = rows // max(count for count in counts if not rows // RING_ROWS % count)
 
-    values = torch.empty(rows // height, batch, height, columns, device=device)
+    values = torch.empty(rows // height, batch, height, columns, dtype=torch.float32, device=device)
     column_factors = values.new_empty(columns // HADAMARD_SIZE, batch, HADAMARD_SIZE, columns * bool(input_hessians))
     column_scales, orders = [], []
     for member, weight in enumerate(weights):
