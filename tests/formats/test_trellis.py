@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 
+from m3q.configs.recipe import PRESETS, Effort
 from m3q.errors import InputError
-from m3q.formats import integer
-from m3q.formats.base import Scheme
+from m3q.formats.integer import round_to_nearest
+from m3q.formats.table import INT
 from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, code_for, codewords, pack, unpack
 from m3q.formats.trellis.encode import block_ldl, quantize
 from m3q.formats.trellis.viterbi import cpu_search, reference_search
 from m3q.formats.trellis.weight import TrellisWeight, layout
+from m3q.kernels import tuning_torch
+from m3q.quantize.ldlq import ldlq
 
 PAGE = Path(__file__).parents[2] / "docs" / "trellis.md"
 QUICK = "octagon12"
@@ -103,6 +106,7 @@ def test_codebooks_that_checkpoints_name_never_change():
 def test_shards_decode_to_their_part_of_the_matrix_and_bad_cuts_are_refused():
     weight = random_weight(24, 384, 2.5)
     assert torch.equal(weight.shard(slice(4, 12), slice(128, None)).decode(), weight.decode()[4:12, 128:])
+    assert torch.equal(torch.cat([half.decode() for half in weight.split(12)]), weight.decode())
     for rows, columns in ((slice(2, 6), slice(None)), (slice(None), slice(64, 192)), (slice(None), slice(192))):
         with pytest.raises(ValueError, match="cut a ring or a Hadamard block"):
             weight.shard(rows, columns)
@@ -155,18 +159,14 @@ def test_each_side_of_the_feedback_lowers_the_loss(bits):
 
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_it_beats_integers_with_and_without_feedback(bits):
-    weight, inputs = torch.randn(32, 512), uneven_hessian(512) + 0.2 * torch.eye(512)
-    nearest = integer.round_to_nearest(weight, Scheme(bits, 128))
-    assert proxy_loss(rounded(weight, bits=bits), weight) < 0.6 * proxy_loss(nearest.decode(), weight)
+    weight, scheme, tuning = torch.randn(32, 512), INT.scheme(bits, 128), PRESETS[Effort.FAST].tuning
+    nearest = round_to_nearest(weight, scheme).decode()
+    assert proxy_loss(rounded(weight, bits=bits), weight) < 0.6 * proxy_loss(nearest, weight)
 
-    # GPTQ, a column at a time, with the best uniform steps for a Gaussian (Max, 1960).
-    factor, errors, step = block_ldl(inputs, 1), torch.zeros_like(weight), {2: 0.996, 3: 0.586, 4: 0.335}[bits]
-    for column in range(512):
-        target = weight[:, column] + errors @ factor[:, column]
-        level = (target / step).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) + 0.5
-        errors[:, column] = weight[:, column] - level * step
-    fed = proxy_loss(rounded(weight, [inputs], bits=bits), weight, inputs)
-    assert fed < 0.7 * proxy_loss(weight - errors, weight, inputs)
+    inputs, outputs = (uneven_hessian(size) + 0.2 * torch.eye(size) for size in (512, 32))
+    integers = ldlq([weight], [inputs], [outputs], INT.quantizer([scheme], [weight], tuning_torch), tuning).result(0)
+    trellis = rounded(weight, [inputs], [outputs], bits, row_blocks=tuning.row_blocks)
+    assert proxy_loss(trellis, weight, inputs, outputs) < 0.7 * proxy_loss(integers.decode(), weight, inputs, outputs)
 
 
 def test_a_batch_of_mixed_widths_loses_what_its_members_do_alone():

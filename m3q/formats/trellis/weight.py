@@ -55,8 +55,12 @@ class TrellisWeight:
         # The integers are rotated before they are scaled, which is exact even in TF32.
         return rotate(integers).mul_(self.column_scales.float()).mul_(self.row_scales.float()[:, None]).to(dtype)
 
+    def split(self, rows: int) -> list["TrellisWeight"]:
+        """Cut a stack of matrices, such as gate above up, into its members."""
+        return [self.shard(slice(top, top + rows)) for top in range(0, len(self.row_scales), rows)]
+
     def shard(self, rows: slice = slice(None), columns: slice = slice(None)) -> "TrellisWeight":
-        """A block of the matrix, such as a tensor-parallel rank's, or the gate of a gate+up."""
+        """A block of the matrix, such as a tensor-parallel rank's."""
         top, bottom, _ = rows.indices(len(self.row_scales))
         left, right, _ = columns.indices(len(self.column_scales))
         if top % RING_ROWS or left % HADAMARD_SIZE or obstacle(bottom - top, right - left):
