@@ -162,12 +162,12 @@ def _path(given: Place | None) -> Path | None:
 
 
 def _as_json(result: Result) -> Result:
-    """With text for keys and lists for tuples, as a program that reads `--json` has them."""
+    """Turn keys into text and tuples into lists, as a program that reads `--json` has them."""
     return json.loads(json.dumps(result))
 
 
 def _written(folder: Path, manifest: Manifest, started: float, next_command: str) -> Result:
     sizes = {key: getattr(manifest, key) for key in ("expert_bits", "stored_bits", "total_bytes")}
-    sizes["widths"] = {str(bits): share for bits, share in manifest.width_shares().items()}
+    sizes["widths"] = {str(bits): share for bits, share in manifest.bit_width_shares().items()}
     more = {"unreached_experts": manifest.unreached_experts(), "seconds": time.monotonic() - started}
     return {"output": str(folder), **sizes, **more, "next": next_command}

@@ -12,6 +12,7 @@ from m3q.cli.terminal import Terminal
 from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Cache, Mix
 from m3q.configs.gpus import DEFAULT_UTILIZATION
 from m3q.configs.manifest import latest_output
+from m3q.configs.plan import DEFAULT_FORMAT
 from m3q.configs.recipe import DEMO_MODEL, Effort
 
 at_full_size = partial(Option, rich_help_panel="At full size")
@@ -47,10 +48,14 @@ Seed = Annotated[int, Option(help="For drawing calibration windows and tokens.")
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier m3q result, once the new one is complete.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 DebugFlag = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
-_budget, _serving, _widths = (partial(Option, rich_help_panel=name) for name in ("Budget", "With --gpus", "Widths"))
+_budget, _serving, _formats = (
+    partial(Option, rich_help_panel=name) for name in ("Budget", "With --gpus", "Formats and bit widths")
+)
 
 
-Bits = Annotated[float | None, _budget(help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8.")]
+Bits = Annotated[
+    float | None, _budget(help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8 for int.")
+]
 Size = Annotated[str | None, _budget(help="Ceiling on the checkpoint's size, such as 170GB or 160GiB.")]
 GpusFlag = Annotated[str | None, _budget(help="What is to serve it: 2x96GB, 2xRTX-PRO-6000, 1xH200, or auto.")]
 PlanFlag = Annotated[Path | None, _budget(help="A plan file, with a budget, pinned widths or all of them.")]
@@ -63,15 +68,20 @@ Utilization = Annotated[
     _serving(help="The share of each GPU's memory that vLLM may use.", show_default=str(DEFAULT_UTILIZATION)),
 ]
 Vision = Annotated[bool, _serving("--vision", help="Leave room for M3's vision tower.")]
+FormatFlag = Annotated[
+    str | None, _formats(help="The number format of the routed experts.", show_default=DEFAULT_FORMAT)
+]
 DenseBits = Annotated[
     int | None,
-    _widths(help="For attention, shared experts and dense MLPs; 16 leaves them.", show_default=str(DEFAULT_DENSE_BITS)),
+    _formats(
+        help="For attention, shared experts and dense MLPs; 16 leaves them.", show_default=str(DEFAULT_DENSE_BITS)
+    ),
 ]
 GroupSize = Annotated[
-    int | None, _widths(help="Inputs that share a scale: 32, 64 or 128.", show_default=str(DEFAULT_GROUP_SIZE))
+    int | None, _formats(help="Inputs that share a scale: 32, 64 or 128.", show_default=str(DEFAULT_GROUP_SIZE))
 ]
 MixFlag = Annotated[
-    Mix | None, _widths(help="Choose widths for each expert, or one for each layer.", show_default="expert")
+    Mix | None, _formats(help="Choose widths for each expert, or one for each layer.", show_default="expert")
 ]
 
 

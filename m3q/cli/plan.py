@@ -34,6 +34,7 @@ def plan(
     indexer_cache: options.IndexerCache = None,
     utilization: options.Utilization = None,
     vision: options.Vision = False,
+    format: options.FormatFlag = None,
     dense_bits: options.DenseBits = None,
     group_size: options.GroupSize = None,
     mix: options.MixFlag = None,

@@ -14,7 +14,7 @@ def experts_line(sizes: Mapping[str, Any]) -> str:
 def size_lines(manifest: Manifest) -> list[str]:
     return [
         experts_line(vars(manifest)),
-        "  Widths   " + ", ".join(f"{share:.1%} at {bits} bits" for bits, share in manifest.width_shares().items()),
+        "  Widths   " + ", ".join(f"{share:.1%} at {bits} bits" for bits, share in manifest.bit_width_shares().items()),
         f"  Size     {size_text(manifest.total_bytes)}, from {size_text(manifest.source['total_bytes'])}",
     ]
 

@@ -71,11 +71,11 @@ def _lines(found: SimpleNamespace) -> list[str]:
         formats = ", ".join(found.formats_by_role.get(role, []))
         lines.append(f"  {role:<19}{size_text(size):>10}{size / found.total_bytes:>8.1%}  {formats}".rstrip())
     lines += ["", f"  {'Layers':<9}{'Dense bits':<12}{'Expert bits':<13}Share of expert weights at each width"]
-    for widths, alike in groupby(found.layers, key=lambda layer: SimpleNamespace(**found.layers[layer])):
+    for row, alike in groupby(found.layers, key=lambda layer: SimpleNamespace(**found.layers[layer])):
         first, *rest = alike
-        span, dense = f"{first}-{rest[-1]}" if rest else str(first), ", ".join(map(str, widths.dense_bits))
-        mean = f"{widths.expert_bits:.3f}" if widths.expert_bits else "none"
-        shares = "  ".join(f"{bits}: {share:.0%}" for bits, share in widths.widths.items())
+        span, dense = f"{first}-{rest[-1]}" if rest else str(first), ", ".join(map(str, row.dense_bits))
+        mean = f"{row.expert_bits:.3f}" if row.expert_bits else "none"
+        shares = "  ".join(f"{bits}: {share:.0%}" for bits, share in row.widths.items())
         lines.append(f"  {span:<9}{dense:<12}{mean:<13}{shares}".rstrip())
     if found.problem_count:
         lines += ["", f"{found.problem_count:,} weights are missing, unknown or misshapen. `m3q verify` names them."]

@@ -1,16 +1,17 @@
 """How large the user lets a model be, and how it is to be served."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from enum import StrEnum
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, StrictFloat
+from pydantic.dataclasses import dataclass
 
 from m3q.configs.gpus import Gpus
-from m3q.configs.plan import BIT_WIDTHS, GROUP_SIZES, UNQUANTIZED, choices_text
-from m3q.configs.settings import Bytes, Tokens, Words, settings_of
+from m3q.configs.plan import DENSE_BIT_WIDTHS, GROUP_SIZES
+from m3q.configs.settings import Bytes, Settings, Text, Tokens, UserPath, Words, settings_of
 from m3q.errors import InputError
 
-_MOST_REQUESTS = 2**16
 DEFAULT_DENSE_BITS = 8
 DEFAULT_GROUP_SIZE = 128
 DEFAULT_CONTEXT = 32_768
@@ -23,26 +24,22 @@ class Cache(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingBudget:
+class ServingBudget(Settings):
     """The GPUs that are to serve a model, and their load. None leaves a setting to a plan file, or to its default."""
 
-    gpus: str | None = None
+    gpus: Text | None = None
     context: Tokens | None = None
-    concurrency: int | None = None
+    concurrency: Annotated[int | None, Field(ge=1, le=65_536, description="Give 1 or more, up to 65,536.")] = None
     cache: Cache | None = None
     indexer_cache: Cache | None = None
-    utilization: float | None = None
+    utilization: Annotated[
+        StrictFloat | None, Field(gt=0, le=1, description="Give a share of the GPUs' memory, such as 0.95.")
+    ] = None
     vision: bool = False
 
     def __post_init__(self) -> None:
-        if self.context is not None and self.context < 1:
-            raise InputError(f"--context is {self.context}. Give 1 or more.")
-        if self.concurrency is not None and not 1 <= self.concurrency <= _MOST_REQUESTS:
-            raise InputError(f"--concurrency is {self.concurrency}. Give 1 or more, up to {_MOST_REQUESTS:,}.")
         if Cache.AUTO in self.caches:
             raise InputError("A budget needs the caches' type. Give bf16 or fp8, and not auto.")
-        if self.utilization is not None and not 0 < self.utilization <= 1:
-            raise InputError(f"--utilization is {self.utilization}. Give a share of the GPUs' memory, such as 0.95.")
 
     @classmethod
     def stored(cls, entry: Any, where: str) -> "ServingBudget":
@@ -53,7 +50,7 @@ class ServingBudget:
             budget = settings_of(cls, entry or {})
             if budget.gpus is not None:
                 budget.require_usable_caches(Gpus.parse(budget.gpus))
-        except (InputError, OverflowError) as error:
+        except InputError as error:
             raise InputError(
                 f'{where} is damaged, in its serving budget. {error!s:.300} Restore it, or set "serving" to null.'
             ) from error
@@ -61,7 +58,7 @@ class ServingBudget:
 
     @property
     def caches(self) -> tuple[Cache, Cache]:
-        """For keys and values, and for the indexer's keys."""
+        """The types of the KV cache and of the indexer's cache."""
         return self.cache or Cache.BF16, self.indexer_cache or self.cache or Cache.BF16
 
     @property
@@ -86,11 +83,11 @@ SERVING_FIELDS = tuple(field.name for field in fields(ServingBudget))
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings:
-    gpus: str | None = None
+class ServeSettings(Settings):
+    gpus: Text | None = None
     cache: Cache = Cache.AUTO  # the budget's
-    bits: float | None = None
-    plan: Path | None = None
+    bits: StrictFloat | None = None
+    plan: UserPath | None = None
     dense_bits: int | None = None
     group_size: int | None = None
     vllm_args: Words = ()
@@ -116,32 +113,24 @@ class Mix(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Budget(ServingBudget):
-    """None leaves a setting to the plan file, or to its default. Every limit that is given holds."""
+    """None leaves a setting to the plan file, or to its default. Every limit that is given holds.
 
-    bits: float | None = None
+    `format`, and the range of `bits` that follows from it, are checked by `Problem.of`, since formats need torch.
+    """
+
+    bits: StrictFloat | None = None
     size: Bytes | None = None
-    dense_bits: int | None = None
-    group_size: int | None = None
+    format: Annotated[Text, AfterValidator(lambda key: key.strip().lower())] | None = None  # of the experts
+    dense_bits: Literal[DENSE_BIT_WIDTHS] | None = None  # type: ignore[valid-type]
+    group_size: Literal[GROUP_SIZES] | None = None  # type: ignore[valid-type]
     mix: Mix | None = None
-    plan: Path | None = None
+    plan: UserPath | None = None
 
     def __post_init__(self) -> None:
         if all(limit is None for limit in (self.bits, self.size, self.gpus, self.plan)):
             raise InputError(
                 "Say how small the model should be: --bits 3.2, --size 170GB, --gpus 2x96GB or --plan FILE."
             )
-        if self.bits is not None and not BIT_WIDTHS[0] <= self.bits <= BIT_WIDTHS[-1]:
-            raise InputError(
-                f"--bits is {self.bits}. Give a number from {BIT_WIDTHS[0]} to {BIT_WIDTHS[-1]}, such as 3.2."
-            )
-        for flag, value, choices in (
-            ("--dense-bits", self.dense_bits, (*BIT_WIDTHS, UNQUANTIZED)),
-            ("--group-size", self.group_size, GROUP_SIZES),
-        ):
-            if value is not None and value not in choices:
-                raise InputError(f"{flag} is {value}. Use {choices_text(choices)}.")
-        if self.size is not None and self.size < 1:
-            raise InputError(f"--size is {self.size}. Give 1 or more.")
         ServingBudget.__post_init__(self)
         if self.plan is None:
             self.require_gpus_for_load()

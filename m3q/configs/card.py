@@ -35,5 +35,5 @@ def without_scores(card: bytes) -> bytes:
 
 
 def code_span(text: object) -> str:
-    """Names come from untrusted files, and stay text, even in a table's cell."""
+    """Quote an untrusted name as Markdown code, so that it stays text even in a table's cell."""
     return "`" + "".join(char if char.isprintable() and char not in "`|" else "'" for char in str(text)) + "`"

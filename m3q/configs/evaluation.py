@@ -1,12 +1,12 @@
 """What the user asks of `eval`."""
 
-import math
-from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
-from m3q.configs.settings import Bytes, Words
+from pydantic import Field, StrictFloat
+from pydantic.dataclasses import dataclass
+
+from m3q.configs.settings import Bytes, Settings, Text, UserPath, Words, repeated
 from m3q.configs.units import parse_count
 from m3q.errors import InputError
 
@@ -31,30 +31,30 @@ def _counts(text: str, flag: str) -> list[int]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
+class Evaluation(Settings):
     """None leaves a setting to the task, the model or the device."""
 
-    tasks: Annotated[tuple[str, ...], _listed]
-    reference: str | None = None
-    limit: int | None = None
-    data: Path | None = None
-    text: Path | None = None
-    seq_len: int | None = None
-    context: Annotated[tuple[int, ...], _counts] = ()
-    num_fewshot: int | None = None
+    tasks: Annotated[tuple[str, ...], repeated(_listed)]
+    reference: Text | None = None
+    limit: Annotated[int | None, Field(ge=1)] = None
+    data: UserPath | None = None
+    text: UserPath | None = None
+    seq_len: Annotated[int | None, Field(ge=2)] = None
+    context: Annotated[tuple[Annotated[int, Field(ge=128)], ...], repeated(_counts)] = ()
+    num_fewshot: Annotated[int | None, Field(ge=0)] = None
     chat: bool | None = None
-    max_tokens: int | None = None
-    metric: str | None = None
-    max_drop: float | None = None
-    max_kl: float | None = None
+    max_tokens: Annotated[int | None, Field(ge=1)] = None
+    metric: Text | None = None
+    max_drop: Annotated[StrictFloat | None, Field(ge=0)] = None
+    max_kl: Annotated[StrictFloat | None, Field(ge=0)] = None
     backend: Backend = Backend.AUTO
-    device: str = "auto"
+    device: Text = "auto"
     max_disk: Bytes | None = None  # for the weights of a model on the hub
-    url: str | None = None
-    reference_url: str | None = None
-    api_model: str | None = None
-    reference_api_model: str | None = None
-    timeout: float = 1800
+    url: Text | None = None
+    reference_url: Text | None = None
+    api_model: Text | None = None
+    reference_api_model: Text | None = None
+    timeout: Annotated[StrictFloat, Field(ge=0.1)] = 1800
     vllm_args: Words = ()
     allow_unsafe_code: bool = False
     fresh: bool = False
@@ -64,18 +64,6 @@ class Evaluation:
         object.__setattr__(self, "tasks", tuple(dict.fromkeys(self.tasks)))
         if not self.tasks:
             raise InputError(f"--tasks names no task. Give gsm8k, {KL}, {NEEDLE}, or any other of lm-eval's.")
-        for flag, value, least in (
-            ("--limit", self.limit, 1),
-            ("--seq-len", self.seq_len, 2),
-            ("--context", min(self.context, default=None), 128),
-            ("--num-fewshot", self.num_fewshot, 0),
-            ("--max-tokens", self.max_tokens, 1),
-            ("--max-drop", self.max_drop, 0),
-            ("--max-kl", self.max_kl, 0),
-            ("--timeout", self.timeout, 0.1),
-        ):
-            if value is not None and not least <= value < math.inf:
-                raise InputError(f"{flag} is {value}. Give {least} or more.")
         if self.backend is Backend.API and not self.url:
             raise InputError("--backend api needs the server's address: --url http://HOST:8000/v1.")
         if self.url and self.backend not in (Backend.AUTO, Backend.API):
@@ -98,5 +86,5 @@ class Evaluation:
 
     @property
     def kl_bound(self) -> float | None:
-        """KL has its own unit, so --max-drop means it only where it can mean nothing else."""
+        """The highest mean KL that passes. --max-drop sets it only if kl is the sole task: their units differ."""
         return self.max_drop if self.max_kl is None and self.tasks == (KL,) else self.max_kl

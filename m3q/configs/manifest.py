@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ConfigDict, StrictFloat, StrictInt, create_model, with_config
 
 from m3q import __version__
 from m3q.configs.budget import ServingBudget
-from m3q.configs.plan import LayerWidths, width_shares
-from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat
+from m3q.configs.plan import DEFAULT_FORMAT, FORMAT_KEY, LayerWidths, bit_width_shares
+from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat, validated
 from m3q.errors import InputError
 
 MANIFEST_FORMAT = StoredFormat("m3q-manifest", 2, MAX_JSON_VALUES)
@@ -22,23 +24,46 @@ WORK_FOLDER = ".m3q-work"
 _RESTORE = "Restore it, or choose another folder."
 
 
+def _name(text: str) -> str:
+    if "\n" in text or "\0" in text:
+        raise ValueError("a name has one line")
+    return text
+
+
+def _having(**keys: Any) -> AfterValidator:
+    """Check some keys of an object. Each is given as a type and a default, with `...` if it is required."""
+    model = create_model("entry", __config__=ConfigDict(strict=True, defer_build=True), **keys)
+    return AfterValidator(lambda entry: entry if entry is None else model.model_validate(entry))
+
+
+# A manifest comes with a checkpoint, and these values are printed in commands and in the model card.
+_Name = Annotated[str, AfterValidator(_name)]
+_SOURCE = _having(
+    name=(_Name, ...), total_bytes=(int, ...), revision=(_Name | None, None), earlier_adapters=(list[_Name], [])
+)
+_CALIBRATION = _having(samples=(int, ...), seq_len=(int, ...), sources=(list[str], ...))
+_LAYER = _having(gate_up_bits=(list[float], []), down_bits=(list[float], []), tokens=(list[int], []))
+_CONVERSION = _having(**dict.fromkeys(("from", "made_with"), (dict, {})))
+
+
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Manifest:
     """docs/formats.md describes each field."""
 
-    source: dict[str, Any]
+    source: Annotated[dict[str, Any], _SOURCE]
     settings: dict[str, Any]
-    calibration: dict[str, Any] | None
+    calibration: Annotated[dict[str, Any] | None, _CALIBRATION]
     versions: dict[str, str]
-    expert_bits: float
-    stored_bits: float
-    total_bytes: int
-    layers: dict[str, dict[str, Any]]
-    left_out: dict[str, str]
-    files: list[str]
-    conversion: dict[str, Any] | None = None
+    expert_bits: StrictFloat
+    stored_bits: StrictFloat
+    total_bytes: StrictInt
+    layers: dict[str, Annotated[dict[str, Any], _LAYER]]
+    left_out: dict[_Name, _Name]
+    files: list[_Name]
+    conversion: Annotated[dict[str, Any] | None, _CONVERSION] = None
     serving: dict[str, Any] | None = None  # the GPUs and the load that it was made for, as `Budget`'s fields
-    checksums: dict[str, str] = field(default_factory=dict)  # version 1 has none
+    checksums: dict[_Name, _Name] = field(default_factory=dict)  # version 1 has none
     input_checksum: str | None = None
 
     @property
@@ -55,18 +80,27 @@ class Manifest:
 
     @property
     def adapters(self) -> list[str]:
-        """The names of all that were merged into the weights, at any step."""
+        """The names of the LoRA adapters that were merged into the weights, at any step."""
         paths = [*self.source.get("earlier_adapters", []), self.source.get("adapter")]
         return [PurePosixPath(str(path)).name for path in paths if path]
 
     @property
     def group_size(self) -> int | None:
-        """That of the `quantize` run behind it, if there was one."""
-        return {**(self.conversion or {}).get("made_with", {}), **self.settings}.get("group_size")
+        """The group size of the `quantize` run behind this checkpoint, if there was one."""
+        return self._all_settings.get("group_size")
 
-    def width_shares(self) -> dict[int, float]:
+    @property
+    def expert_format(self) -> str:
+        """The `--format` of that run."""
+        return self._all_settings.get(FORMAT_KEY, DEFAULT_FORMAT)
+
+    @property
+    def _all_settings(self) -> dict[str, Any]:
+        return {**(self.conversion or {}).get("made_with", {}), **self.settings}
+
+    def bit_width_shares(self) -> dict[float, float]:
         layers = self.layers.values()
-        return width_shares(LayerWidths(each.get("gate_up_bits", ()), each.get("down_bits", ())) for each in layers)
+        return bit_width_shares(LayerWidths(each.get("gate_up_bits", ()), each.get("down_bits", ())) for each in layers)
 
     def unreached_experts(self) -> int:
         return sum(layer.get("tokens", []).count(0) for layer in self.layers.values())
@@ -80,12 +114,11 @@ class Manifest:
 
     @classmethod
     def load(cls, path: Path) -> "Manifest":
-        try:
-            manifest = cls(**MANIFEST_FORMAT.read(path))
-        except TypeError as error:
-            raise InputError(f"{path} is damaged ({error!a:.200}). {_RESTORE}") from error
-        if part := next((name for name, is_sound in manifest._soundness().items() if not is_sound), None):
-            raise InputError(f"{path} is damaged, in its {part}. {_RESTORE}")
+        content = MANIFEST_FORMAT.read(path)
+        validated(cls, content, path, _RESTORE)
+        manifest = cls(**content)  # with its entries as they were written, and not as pydantic's models
+        if manifest.source["name"].startswith("-"):
+            raise InputError(f"{path} is damaged, in its source, whose name looks like a flag. {_RESTORE}")
         ServingBudget.stored(manifest.serving, str(path))
         # --overwrite deletes the files listed here.
         home = os.path.realpath(path.parent)
@@ -93,41 +126,6 @@ class Manifest:
             if ".." in name.parts or not Path(os.path.realpath(home / name.parent)).is_relative_to(home):
                 raise InputError(f"{path} lists a file outside its folder. Do not trust this checkpoint.")
         return manifest
-
-    def _soundness(self) -> dict[str, bool]:
-        """A manifest comes with a checkpoint, and its values are printed in commands and in the model card."""
-        conversion, data = self.conversion or {}, self.calibration
-        return {
-            "source": _has(self.source, name=str, total_bytes=int)
-            and _are_names([self.source["name"], self.source.get("revision") or ""])
-            and _are_names(self.source.get("earlier_adapters", []))
-            and not self.source["name"].startswith("-"),
-            "settings": _has(self.settings),
-            "calibration": data is None
-            or (_has(data, samples=int, seq_len=int, sources=list) and _are(data["sources"], str)),
-            "sizes": _are([self.expert_bits, self.stored_bits, self.total_bytes], int | float),
-            "layers": _has(self.layers)
-            and all(
-                _has(layer) and all(_are(layer.get(key, []), int) for key in ("gate_up_bits", "down_bits", "tokens"))
-                for layer in self.layers.values()
-            ),
-            "left_out": _has(self.left_out) and _are_names([*self.left_out, *self.left_out.values()]),
-            "files": _are_names(self.files),
-            "checksums": _has(self.checksums) and _are_names([*self.checksums, *self.checksums.values()]),
-            "conversion": _has(conversion) and all(_has(conversion.get(key, {})) for key in ("from", "made_with")),
-        }
-
-
-def _has(value: Any, **kinds: type) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), kind) for key, kind in kinds.items())
-
-
-def _are(values: Any, kind: Any) -> bool:
-    return isinstance(values, list) and all(isinstance(value, kind) for value in values)
-
-
-def _are_names(values: Any) -> bool:
-    return _are(values, str) and not any("\n" in value or "\0" in value for value in values)
 
 
 def library_versions(*others: str) -> dict[str, str]:

@@ -1,42 +1,43 @@
-"""What each expert's matrices would cost at each width."""
+"""The predicted loss of each expert's matrices at each bit width."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from m3q.configs.plan import BIT_WIDTHS
-from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat, replacing
+from pydantic import Field, FiniteFloat, Strict
+
+from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, FORMAT_KEY
+from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat, replacing, validated
 from m3q.errors import InputError
 
 MEASUREMENT_FORMAT = StoredFormat("m3q-measurement", 1, MAX_JSON_VALUES)
+_WAY_OUT = "Delete it to measure again."
+_Number = Annotated[FiniteFloat, Strict()]
 
 
 @dataclass(frozen=True)
 class LayerCosts:
-    """One row for each expert. A cost is the predicted KL in nats a token, for each of `BIT_WIDTHS`."""
+    """One row for each expert. A cost is the predicted KL in nats a token, at each of the format's bit widths."""
 
     tokens: list[int]
-    gate_up: list[list[float]]
-    down: list[list[float]]
-
-    @property
-    def is_whole(self) -> bool:
-        rows = self.gate_up + self.down
-        return len(self.tokens) == len(self.gate_up) == len(self.down) and all(
-            len(row) == len(BIT_WIDTHS) and all(map(math.isfinite, row)) for row in rows
-        )
+    gate_up: list[list[_Number]]
+    down: list[list[_Number]]
 
 
 @dataclass(frozen=True)
 class Measurement:
-    made_from: Mapping[str, Any]  # the source, data and group size that the costs hold for
+    made_from: Mapping[str, Any]  # the source, data, group size and format that the costs hold for
     layers: Mapping[int, LayerCosts]
+    bit_widths: Annotated[tuple[int | float, ...], Field(alias="widths")] = BIT_WIDTHS
+
+    @property
+    def format(self) -> str:
+        return self.made_from.get(FORMAT_KEY, DEFAULT_FORMAT)
 
     def encode(self) -> bytes:
         layers = {str(index): asdict(costs) for index, costs in sorted(self.layers.items())}
-        return MEASUREMENT_FORMAT.encode({"made_from": self.made_from, "widths": BIT_WIDTHS, "layers": layers})
+        return MEASUREMENT_FORMAT.encode({"made_from": self.made_from, "widths": self.bit_widths, "layers": layers})
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:
@@ -44,11 +45,9 @@ class Measurement:
 
     @classmethod
     def load(cls, path: Path) -> "Measurement":
-        content = MEASUREMENT_FORMAT.read(path)
-        try:
-            layers = {int(index): LayerCosts(**costs) for index, costs in content["layers"].items()}
-            if odd := [index for index, costs in layers.items() if not costs.is_whole]:
-                raise ValueError(f"layer {odd[0]} lacks a finite cost for some expert and width")
-            return cls(content["made_from"], layers)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged ({error!r:.200}). Delete it to measure again.") from error
+        found = validated(cls, MEASUREMENT_FORMAT.read(path), path, _WAY_OUT)
+        for index, costs in found.layers.items():
+            shape = [len(found.bit_widths)] * len(costs.tokens)
+            if any(list(map(len, rows)) != shape for rows in (costs.gate_up, costs.down)):
+                raise InputError(f"{path} is damaged: layer {index} lacks a cost for some expert. {_WAY_OUT}")
+        return found

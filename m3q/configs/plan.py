@@ -1,4 +1,4 @@
-"""The width of every matrix."""
+"""The bit width of every matrix."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,30 +9,43 @@ from typing import Any, NamedTuple
 from m3q.configs.stored import StoredFormat
 
 PLAN_FORMAT = StoredFormat("m3q-plan", 1)
+FORMAT_KEY = "expert_format"  # in stored files, where "format" names the kind of file
 DEFAULT_FORMAT = "int"
 BIT_WIDTHS = (2, 3, 4, 8)  # of that format
 UNQUANTIZED = 16
+DENSE_BIT_WIDTHS = (*BIT_WIDTHS, UNQUANTIZED)
 GROUP_SIZES = (32, 64, 128)
 
 
-def choices_text(choices: tuple[int, ...]) -> str:
-    return f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}"
+def choices_text(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def format_entry(key: str) -> dict[str, str]:
+    """The experts' format as a stored file has it. The default is left out, so that older releases read the file."""
+    return {} if key == DEFAULT_FORMAT else {FORMAT_KEY: key}
+
+
+def format_suffix(key: str | None) -> str:
+    """What the experts' format adds to an output's default name."""
+    return "" if key in (None, DEFAULT_FORMAT) else f"-{key}"
 
 
 class LayerWidths(NamedTuple):
-    """One entry for each expert. Gate and up share a width, because servers multiply by them as one."""
+    """A bit width for each expert; whole ones are ints. Gate and up share one, since servers fuse them."""
 
-    gate_up: tuple[int, ...]
-    down: tuple[int, ...]
+    gate_up: tuple[float, ...]
+    down: tuple[float, ...]
 
     @property
     def mean(self) -> float:
-        """Gate and up together are twice the size of down."""
+        """The mean over the layer's weights. Gate and up together are twice the size of down."""
         return (2 * sum(self.gate_up) + sum(self.down)) / (3 * len(self.down))
 
 
-def width_shares(layers: Iterable[LayerWidths]) -> dict[int, float]:
-    """The share of routed-expert weights at each width."""
+def bit_width_shares(layers: Iterable[LayerWidths]) -> dict[float, float]:
+    """The share of routed-expert weights at each bit width."""
     sizes = Counter(bits for layer in layers for bits in (*layer.gate_up, *layer.gate_up, *layer.down))
     return {bits: sizes[bits] / sizes.total() for bits in sorted(sizes)}
 
@@ -51,16 +64,17 @@ class Plan:
         total = sum(2 * sum(layer.gate_up) + sum(layer.down) for layer in self.layers.values())
         return total / sum(3 * len(layer.down) for layer in self.layers.values())
 
-    def width_shares(self) -> dict[int, float]:
-        return width_shares(self.layers.values())
+    def bit_width_shares(self) -> dict[float, float]:
+        return bit_width_shares(self.layers.values())
 
     def to_json(self) -> dict[str, Any]:
         pins = [
             {"role": role, "layers": layer, "bits": bits} for (role, layer), bits in sorted(self.dense_pins.items())
         ]
-        layers = {str(index): widths._asdict() for index, widths in sorted(self.layers.items())}
+        layers = {str(index): bit_widths._asdict() for index, bit_widths in sorted(self.layers.items())}
         serving = {"serving": self.serving} if self.serving else {}
-        return {"group_size": self.group_size, "dense_bits": self.dense_bits, **serving, "pins": pins, "layers": layers}
+        settings = {**format_entry(self.format), "group_size": self.group_size, "dense_bits": self.dense_bits}
+        return {**settings, **serving, "pins": pins, "layers": layers}
 
     @classmethod
     def load(cls, path: Path) -> "Plan":
@@ -68,7 +82,8 @@ class Plan:
         found = PLAN_FORMAT.read(path)
         layers = {int(n): LayerWidths(tuple(it["gate_up"]), tuple(it["down"])) for n, it in found["layers"].items()}
         pins = {(pin["role"], pin["layers"]): pin["bits"] for pin in found["pins"]}
-        return cls(found["group_size"], found["dense_bits"], layers, pins, found.get("serving"))
+        key = found.get(FORMAT_KEY, DEFAULT_FORMAT)
+        return cls(found["group_size"], found["dense_bits"], layers, pins, found.get("serving"), key)
 
     def save(self, path: Path) -> None:
         PLAN_FORMAT.write(path, self.to_json())

@@ -1,17 +1,26 @@
-"""A plan file as a user may have edited it: a budget, and any widths that are not left to the solver."""
+"""A plan file as a user may have edited it: a budget, and any bit widths that are not left to the solver."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyjson5
 
 from m3q.configs.budget import SERVING_FIELDS, Cache, Mix, ServingBudget
-from m3q.configs.plan import BIT_WIDTHS, GROUP_SIZES, PLAN_FORMAT, UNQUANTIZED, LayerWidths, choices_text
+from m3q.configs.plan import (
+    BIT_WIDTHS,
+    DEFAULT_FORMAT,
+    DENSE_BIT_WIDTHS,
+    FORMAT_KEY,
+    GROUP_SIZES,
+    PLAN_FORMAT,
+    LayerWidths,
+    choices_text,
+)
 from m3q.configs.settings import settings_of
 from m3q.configs.stored import MAX_NESTING, require_fetched, require_small, too_deep
 from m3q.errors import InputError
@@ -20,8 +29,8 @@ MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
 MAX_PINS = 50_000  # M2 has 31,744 widths to pin
 DENSE_ROLES = ("attention", "shared_expert", "dense_mlp")
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
-_DENSE_WIDTHS = (*BIT_WIDTHS, UNQUANTIZED)
-_KEYS = ("format", "version", "bits", "group_size", "dense_bits", "mix", "pins", "layers", "serving")
+_LONGEST_NUMBER = 100  # characters. Python refuses to print a number of thousands.
+_KEYS = ("format", "version", FORMAT_KEY, "bits", "group_size", "dense_bits", "mix", "pins", "layers", "serving")
 _RUN = re.compile(r"\s*(\d{1,6})(?:\.0)?\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
 # The tokens of valid JSON5 that show which keys an object has: strings, comments, braces, colons and bare words.
 _TOKEN = re.compile(
@@ -32,6 +41,7 @@ _TOKEN = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
+Number = TypeVar("Number", bound=float)
 
 
 @dataclass(frozen=True)
@@ -49,15 +59,16 @@ class _Pin(NamedTuple):
     part: str  # of the experts, or a dense role
     layers: int
     experts: int  # 1 for a dense role
-    bits: int
+    bits: float
 
 
 @dataclass
 class PlanFile:
+    format: str | None = None  # of the experts
     bits: float | None = None
     group_size: int | None = None
     dense_bits: int | None = None
-    pinned: dict[tuple[int, str, int], int] = field(default_factory=dict)  # by layer, part and expert
+    pinned: dict[tuple[int, str, int], float] = field(default_factory=dict)  # by layer, part and expert
     dense_pins: dict[tuple[str, int], int] = field(default_factory=dict)
     mix: Mix | None = None
     serving: ServingBudget | None = None
@@ -65,15 +76,22 @@ class PlanFile:
     written_layers: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, path: Path, extent: Extent) -> "PlanFile":
-        content = _read(path)
-        plan = cls(bits=_mean(content.get("bits"), f"{path}: bits"))
-        for key, choices in (("group_size", GROUP_SIZES), ("dense_bits", _DENSE_WIDTHS)):
+    def load(
+        cls,
+        path: Path,
+        extent: Extent,
+        formats: Mapping[str, Sequence[float]] | None = None,
+        default: str = DEFAULT_FORMAT,
+    ) -> "PlanFile":
+        """`formats` has the bit widths of each format that the file may name. If it names none, it is in `default`."""
+        content, plan, formats = _read(path), cls(), formats or {DEFAULT_FORMAT: BIT_WIDTHS}
+        plan.format = _name(content, FORMAT_KEY, list(formats), path)
+        bit_widths = formats[plan.format or default]
+        plan.bits = _mean(content.get("bits"), bit_widths, f"{path}: bits")
+        for key, choices in (("group_size", GROUP_SIZES), ("dense_bits", DENSE_BIT_WIDTHS)):
             if content.get(key) is not None:
                 setattr(plan, key, _choice(content[key], choices, f"{path}: {key}"))
-        if content.get("mix") is not None:
-            if not (mix := _named(content["mix"], list(Mix))):
-                raise InputError(f"{path}: mix has {content['mix']!r:.40}. Use {' or '.join(Mix)}.")
+        if mix := _name(content, "mix", list(Mix), path):
             plan.mix = Mix(mix)
         if content.get("serving"):
             plan.serving = _serving(content["serving"], f"{path}: serving")
@@ -84,7 +102,7 @@ class PlanFile:
             raise InputError(
                 f'{path} has more than the limit of {MAX_PINS:,} pins. Join them in ranges, such as "3-9".'
             )
-        reader, pins = _PinReader(extent), list[_Pin]()
+        reader, pins = _PinReader(extent, bit_widths), list[_Pin]()
         for key, entry in plan.written_layers.items():
             pins += reader.of_layers(key, entry, str(path))
         for number, pin in enumerate(plan.written_pins, 1):
@@ -93,7 +111,7 @@ class PlanFile:
         return plan
 
     def _apply(self, pins: Sequence[_Pin], extent: Extent) -> None:
-        """From the last pin back, so that each width is set once."""
+        """Set the pinned bit widths, from the last pin back, so that each is set once."""
         layers = dict.fromkeys(LayerWidths._fields, extent.moe_layers) | extent.dense_layers
         taken = {part: dict.fromkeys(numbers, 0) for part, numbers in layers.items()}
         for pin in reversed(pins):
@@ -101,7 +119,7 @@ class PlanFile:
                 if pin.layers >> layer & 1 and (new := pin.experts & ~experts):
                     taken[pin.part][layer] |= new
                     if pin.part in DENSE_ROLES:
-                        self.dense_pins[pin.part, layer] = pin.bits
+                        self.dense_pins[pin.part, layer] = int(pin.bits)
                     else:
                         self.pinned |= {(layer, pin.part, expert): pin.bits for expert in _members(new)}
 
@@ -109,7 +127,8 @@ class PlanFile:
 class _PinReader:
     """Checks the entries of "layers" and "pins" against a model."""
 
-    def __init__(self, extent: Extent) -> None:
+    def __init__(self, extent: Extent, bit_widths: Sequence[float]) -> None:
+        self.bit_widths = bit_widths
         self.count, self.experts = extent.experts, _mask(range(extent.experts))
         self.moe_layers = _mask(extent.moe_layers)
         self.dense_layers = {role: _mask(layers) for role, layers in extent.dense_layers.items() if layers}
@@ -119,13 +138,13 @@ class _PinReader:
         entry = entry if isinstance(entry, dict) else dict.fromkeys(LayerWidths._fields, entry)
         for part, given in _fields(entry, LayerWidths._fields, where).items():
             if not isinstance(given, list):
-                yield _Pin(part, layers, self.experts, _choice(given, BIT_WIDTHS, f"{where}, {part}"))
+                yield _Pin(part, layers, self.experts, _choice(given, self.bit_widths, f"{where}, {part}"))
                 continue
             if len(given) != self.count:
                 raise InputError(f"{where}, {part} has {len(given)} widths. Give {self.count}, or one number for all.")
-            widths = [_choice(width, BIT_WIDTHS, f"{where}, {part}") for width in given]
-            for bits in set(widths):
-                yield _Pin(part, layers, _mask(n for n, width in enumerate(widths) if width == bits), bits)
+            bit_widths = [_choice(width, self.bit_widths, f"{where}, {part}") for width in given]
+            for bits in set(bit_widths):
+                yield _Pin(part, layers, _mask(n for n, width in enumerate(bit_widths) if width == bits), bits)
 
     def of_pin(self, written: Any, where: str) -> list[_Pin]:
         pin = _fields(written, ("role", "layers", "experts", "bits"), where)
@@ -133,11 +152,11 @@ class _PinReader:
         if role in _EXPERT_ROLES:
             layers = _numbers(pin.get("layers"), self.moe_layers, f"{where}, layers")
             experts = _numbers(pin.get("experts"), self.experts, f"{where}, experts")
-            bits = _choice(pin.get("bits"), BIT_WIDTHS, f"{where}, bits")
+            bits = _choice(pin.get("bits"), self.bit_widths, f"{where}, bits")
             return [_Pin(part, layers, experts, bits) for part in _EXPERT_ROLES[role]]
         if role in self.dense_layers and "experts" not in pin:
             layers = _numbers(pin.get("layers"), self.dense_layers[role], f"{where}, layers")
-            return [_Pin(role, layers, 1, _choice(pin.get("bits"), _DENSE_WIDTHS, f"{where}, bits"))]
+            return [_Pin(role, layers, 1, _choice(pin.get("bits"), DENSE_BIT_WIDTHS, f"{where}, bits"))]
         raise InputError(
             f"{where} has the role {pin['role']!r:.40}. Use {', '.join(_EXPERT_ROLES)}; "
             f'or, with no "experts", {", ".join(self.dense_layers)}.'
@@ -156,7 +175,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} does not parse ({_fault(str(error.message), text)}). Write JSON, with // before any comment."
         ) from None
-    _require_unique_keys(text, path)
+    _require_sound_tokens(text, path)
     given = {_named(key, _KEYS): value for key, value in content.items()} if isinstance(content, dict) else {}
     version = _number(given.get("version", PLAN_FORMAT.version))
     # Before the keys, since a newer version may have others.
@@ -179,8 +198,8 @@ def _fault(message: str, text: str) -> str:
     return f"line {line}: " + re.sub(r"U\+([0-9a-f]{4,6})", lambda code: repr(chr(int(code[1], 16))), plain)
 
 
-def _require_unique_keys(text: str, path: Path) -> None:
-    """pyjson5 keeps the last of two equal keys, and has no hook. `text` must have parsed."""
+def _require_sound_tokens(text: str, path: Path) -> None:
+    """Refuse a repeated key, of which pyjson5 keeps the last, and an endless number. `text` must have parsed."""
     objects: list[set[str]] = []
     word = ""
     for token in _TOKEN.findall(text):
@@ -193,6 +212,8 @@ def _require_unique_keys(text: str, path: Path) -> None:
             if key in objects[-1]:
                 raise InputError(f"{path} has the key {key!r:.40} twice. Keep one.")
             objects[-1].add(key)
+        elif token[0] in "+-0123456789" and len(token) > _LONGEST_NUMBER:
+            raise InputError(f"{path} has a number that is {len(token):,} characters long. Correct {token:.12}...")
         elif not token.startswith("/"):
             word = token
 
@@ -201,6 +222,13 @@ def _named(text: Any, known: Sequence[str]) -> str | None:
     """The name that is meant, in any letter case, with any separator, singular or plural."""
     meant = _bare(str(text))
     return next((name for name in known if _bare(name) == meant), None)
+
+
+def _name(content: Mapping[str, Any], key: str, known: Sequence[str], path: Path) -> str | None:
+    """The known name that this optional key holds."""
+    if (value := content.get(key)) is not None and not _named(value, known):
+        raise InputError(f"{path}: {key} has {value!r:.40}. Use {choices_text(known)}.")
+    return None if value is None else _named(value, known)
 
 
 @lru_cache(256)
@@ -238,18 +266,16 @@ def _serving(entry: Any, where: str) -> ServingBudget:
         raise InputError(f"{where} does not work as the flags of the same names. {error}") from error
 
 
-def _mean(value: Any, where: str) -> float | None:
-    if value is not None and not BIT_WIDTHS[0] <= (_number(value) or 0) <= BIT_WIDTHS[-1]:
-        raise InputError(
-            f"{where} has {value!r:.40}. Give a number from {BIT_WIDTHS[0]} to {BIT_WIDTHS[-1]}, such as 3.2."
-        )
+def _mean(value: Any, bit_widths: Sequence[float], where: str) -> float | None:
+    if value is not None and not bit_widths[0] <= (_number(value) or 0) <= bit_widths[-1]:
+        raise InputError(f"{where} has {value!r:.40}. Give a number from {bit_widths[0]} to {bit_widths[-1]}.")
     return _number(value)
 
 
-def _choice(value: Any, choices: tuple[int, ...], where: str) -> int:
+def _choice(value: Any, choices: Sequence[Number], where: str) -> Number:
     if (number := _number(value)) is None or number not in choices:
         raise InputError(f"{where} has {value!r:.40}. Use {choices_text(choices)}.")
-    return int(number)
+    return choices[choices.index(number)]
 
 
 def _numbers(given: Any, allowed: int, where: str) -> int:

@@ -1,14 +1,17 @@
 """What the user asks of `quantize` and `convert`, and how much data and work each `--effort` spends."""
 
+import dataclasses
 import os
 import re
-from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
 from m3q.configs.budget import Budget
-from m3q.configs.settings import Bytes
+from m3q.configs.plan import format_suffix
+from m3q.configs.settings import Bytes, Settings, Text, UserPath, repeated
 from m3q.configs.units import size_text
 from m3q.errors import InputError
 
@@ -24,7 +27,7 @@ class Place(NamedTuple):
 
 
 def torchrun_place() -> Place | None:
-    """None for a process on its own. Schedulers set WORLD_SIZE too, so that alone is not believed."""
+    """This process's rank, or None if torchrun did not start it. Schedulers set WORLD_SIZE too."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return None
     names = "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"
@@ -42,7 +45,7 @@ class Effort(StrEnum):
     BEST = "best"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Tuning:
     scale_candidates: int
     row_blocks: int  # error is fed from one block of rows to the next, but not inside a block
@@ -51,11 +54,11 @@ class Tuning:
     corrects_drift: bool = True  # which takes a pass through the source beside the quantized one
 
     def steps_on(self, device_type: str) -> int:
-        """Descent is a fifth of the work on a GPU, and would be most of it on a CPU, for a gain of a few percent."""
+        """The steps of sign descent. A CPU takes fewer: they would be most of its work, for a few percent."""
         return self.steps if device_type == "cuda" else max(self.steps // _CPU_STEP_DIVISOR, 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Preset:
     samples: int
     seq_len: int
@@ -96,7 +99,7 @@ class Engine(StrEnum):
 
 
 def _parse_devices(text: str, flag: str) -> tuple[str, ...]:
-    """From "0,1", "0-3" or "cuda:0 cuda:1". A device that is named twice gets two ranks."""
+    """Read "0,1", "0-3" or "cuda:0 cuda:1". A device that is named twice gets two ranks."""
     names: list[str] = []
     for word in re.split(r"[\s,;]+", text.strip(" ,;").lower()):
         found = re.fullmatch(r"(?:cuda:)?(\d{1,3})(?:-(\d{1,3}))?", word)
@@ -108,27 +111,22 @@ def _parse_devices(text: str, flag: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuningRecipe:
+class TuningRecipe(Settings):
     """What every command that rounds weights takes. None leaves a setting to the effort or the device."""
 
-    calib: tuple[str, ...] = ()
-    samples: int | None = None
-    seq_len: int | None = None
+    calib: Annotated[tuple[str, ...], repeated(lambda name, _: [name])] = ()
+    samples: Annotated[int | None, Field(ge=1)] = None
+    seq_len: Annotated[int | None, Field(ge=2)] = None
     effort: Effort | None = None
-    device: str = "auto"
+    device: Text = "auto"
     max_memory: Bytes | None = None  # of the device
-    seed: int = 0
-    lora: Path | None = None
-    devices: Annotated[tuple[str, ...], _parse_devices] = ()  # one for each rank on this machine
+    seed: Annotated[int, Field(ge=0, lt=2**32, description=f"Give a whole number from 0 to {2**32 - 1}.")] = 0
+    lora: UserPath | None = None
+    devices: Annotated[tuple[str, ...], repeated(_parse_devices)] = ()  # one for each rank on this machine
     max_disk: Bytes | None = None  # for the weights of a source on the hub
     fresh: bool = False  # no cached measurement is used or kept
 
     def __post_init__(self) -> None:
-        for flag, value, least in (("--samples", self.samples, 1), ("--seq-len", self.seq_len, 2)):
-            if value is not None and value < least:
-                raise InputError(f"{flag} is {value}. Give {least} or more.")
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed is {self.seed}. Give a whole number from 0 to {2**32 - 1}.")
         if self.devices and self.device != "auto":
             raise InputError("--device and --devices both say where to run. Drop one of them.")
         place = torchrun_place()
@@ -163,11 +161,10 @@ class Recipe(TuningRecipe, Budget):
 
     @property
     def label(self) -> str:
-        """For the name of an output."""
-        if self.bits is not None:
-            return f"{self.bits:g}bit"
+        """The budget and the format, as they end an output's default name."""
         limit = self.gpus or (size_text(self.size) if self.size else "planned")
-        return re.sub(r"[^\w.-]", "", limit.replace("×", "x").replace("*", "x"))
+        label = (limit if self.bits is None else f"{self.bits:g}bit") + format_suffix(self.format)
+        return re.sub(r"[^\w.-]", "", label.replace("×", "x").replace("*", "x"))
 
 
 class Target(StrEnum):
@@ -236,14 +233,14 @@ class Conversion(TuningRecipe):
 
     @property
     def rounds_activations(self) -> bool:
-        """NVFP4 does by default, as NVIDIA's checkpoints do, unless there is to be no data for its input scales."""
+        """Whether the result is W4A4. NVFP4 is by default, as NVIDIA's is, if there is data for its input scales."""
         if self.activations:
             return self.activations is Activations.FP4
         return self.target is Target.NVFP4 and (self.effort is not Effort.RTN or bool(self.calib))
 
     @property
     def settings(self) -> dict[str, Any]:
-        """This recipe's share of what decides the output's bytes."""
+        """Those that decide the output's bytes, and so must match for a run to resume."""
         settings: dict[str, Any] = {"target": self.target.value, "text_only": self.text_only}
         if self.rounds:
             settings["dialect"] = self.chosen_dialect.value

@@ -1,14 +1,69 @@
-"""Turn what a user gave, as flags or as keyword arguments, into one of the typed settings classes."""
+"""The base of the settings classes, which pydantic fills from flags or keyword arguments, and their field types."""
 
 import shlex
-from collections.abc import Mapping
-from enum import StrEnum
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import NoneType
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from m3q.configs.units import parse_count, parse_size, user_path
 from m3q.errors import InputError
+
+# The way out, by pydantic's type of error, for a field that has no description to give it.
+_ADVICE = {
+    "greater_than_equal": "Give {ge} or more.",
+    "enum": "Use one of {expected}.",
+    "literal_error": "Use {expected}.",
+}
+
+
+class Settings:
+    """Subclasses are pydantic dataclasses. However one is made, a bad value is refused by its flag's name."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refuse_by_flag(cls: Any, given: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(given)
+        except ValidationError as error:
+            fault, known = error.errors()[0], cls.__pydantic_fields__
+        if (name := fault["loc"][0]) not in known:
+            raise InputError(f"There is no setting {name!r}. These exist: {', '.join(sorted(known))}.")
+        advice = _ADVICE.get(fault["type"], "{msg}.").format(**fault.get("ctx", {}), msg=fault["msg"])
+        if fault["type"] == "enum":
+            advice = advice.replace("'", "").replace(" or ", ", ")
+        raise InputError(f"{_flag(name)} is {fault['input']!r:.80}. {known[name].description or advice}")
+
+
+Kind = TypeVar("Kind", bound=Settings)
+
+
+def settings_of(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
+    """None leaves a setting at its default."""
+    return kind(**{name: value for name, value in given.items() if value is not None})
+
+
+def _flag(name: object) -> str:
+    return f"--{name}".replace("_", "-")
+
+
+def _from_text(parse: Callable[[str, str], Any]) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value, info: parse(value, _flag(info.field_name)) if isinstance(value, str) else value
+    )
+
+
+def repeated(parse: Callable[[str, str], Iterable[Any]]) -> BeforeValidator:
+    """For a flag that may be given several times, each time with any number of values."""
+
+    def joined(value: Any, info: Any) -> list[Any]:
+        items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        return [found for item in items for found in parse(str(item), _flag(info.field_name))]
+
+    return BeforeValidator(joined)
 
 
 def _split(text: str, flag: str) -> list[str]:
@@ -18,41 +73,8 @@ def _split(text: str, flag: str) -> list[str]:
         raise InputError(f"{flag} cannot be split into words ({error}). Check its quotes.") from error
 
 
-# An annotation names the function that reads the setting from text.
-Bytes = Annotated[int, parse_size]
-Tokens = Annotated[int, parse_count]
-Words = Annotated[tuple[str, ...], _split]
-
-Settings = TypeVar("Settings")
-
-
-def settings_of(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
-    """None leaves a setting at its default."""
-    hints = get_type_hints(kind, include_extras=True)
-    if unknown := sorted(given.keys() - hints.keys()):
-        raise InputError(f"There is no setting {unknown[0]!r}. These exist: {', '.join(sorted(hints))}.")
-    values = {name: value for name, value in given.items() if value is not None}
-    return kind(**{name: _read(value, hints[name], f"--{name.replace('_', '-')}") for name, value in values.items()})
-
-
-def _read(value: Any, hint: Any, flag: str) -> Any:
-    if NoneType in get_args(hint):
-        hint = get_args(hint)[0]
-    hint, parse = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
-    if parse is _split and not isinstance(value, str):
-        return tuple(map(str, value))
-    if get_origin(hint) is tuple:
-        items = map(str, [value] if isinstance(value, str | int | Path) else value)
-        return tuple(found for item in items for found in (parse(item, flag) if parse else [item]))
-    if parse and isinstance(value, str):
-        return parse(value, flag)
-    if issubclass(hint, StrEnum):
-        if value not in list(hint):
-            raise InputError(f"{flag} is {value!r}. Use one of {', '.join(hint)}.")
-        return hint(value)
-    if hint in (Path, str) and isinstance(value, str | Path | int):
-        return user_path(str(value)) if hint is Path else str(value)
-    is_whole = hint is int and isinstance(value, float) and value.is_integer()
-    if not is_whole and not isinstance(value, int | float if hint is float else hint):
-        raise InputError(f"{flag} is {value!r}. Give a value of type {hint.__name__}.")
-    return hint(value)
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path | int | float) else value)]
+UserPath = Annotated[Path, AfterValidator(user_path)]
+Bytes = Annotated[int, Field(ge=1), _from_text(parse_size)]
+Tokens = Annotated[int, Field(ge=1), _from_text(parse_count)]
+Words = Annotated[tuple[Text, ...], _from_text(_split)]

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from m3q.errors import InputError
 
@@ -18,6 +20,7 @@ MAX_JSON_VALUES = 4_000_000  # parsed, a value takes up to 30 times its bytes
 MAX_NESTING = 64
 LFS_POINTER = b"version https://git-lfs"
 HALF_WRITTEN = ".partial"  # ends a file's name until it is whole, so a kill can leave one behind
+Content = TypeVar("Content")
 
 
 @contextmanager
@@ -39,7 +42,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _opened_alone(path: Path) -> Iterator[BinaryIO]:
-    """Empty, and locked: plan files and the cache have no work folder to keep two runs apart."""
+    """Open a file empty, and lock it: plan files and the cache have no work folder to keep two runs apart."""
     while True:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             with suppress(OSError):  # some network disks have no locks
@@ -66,13 +69,13 @@ def sync_folder(folder: Path) -> None:
 
 
 def require_fetched(start: bytes, name: object) -> None:
-    """`start` is the beginning of the file."""
+    """Refuse a Git LFS pointer, given the first bytes of the file."""
     if start.startswith(LFS_POINTER):
         raise InputError(f"{name} is a Git LFS pointer, and not the file itself. Run `git lfs pull` there.")
 
 
 def require_shallow(value: Any, name: str) -> None:
-    """Deep nesting that the parser survives would still overflow the stack of whatever copies or prints it."""
+    """Refuse deep nesting, which the parser may survive, but not whatever copies or prints the value."""
     level = [value]
     for _ in range(MAX_NESTING):
         members = (item.values() if isinstance(item, dict) else item for item in level)
@@ -113,8 +116,18 @@ def read_json(path: Path, most_values: float = MAX_JSON_VALUES) -> dict[str, Any
     return parse_json(require_small(path).read_bytes(), str(path), most_values)
 
 
+def validated(kind: type[Content], content: Any, path: Path, way_out: str) -> Content:
+    """Read a file's parsed content as a `kind`, or refuse the file."""
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ascii(".".join(map(str, fault["loc"])))[1:-1]
+        raise InputError(f"{path} is damaged, in its {place:.100} ({fault['msg']}). {way_out}") from error
+
+
 def digest(*parts: Any) -> str:
-    """A name for what depends on these things alone."""
+    """A short hash of these JSON values, to name a result that depends on them alone."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
@@ -128,7 +141,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def _render(value: Any, indent: str = "") -> str:
-    """Indented JSON with each list of numbers on one line, so that a layer's 256 widths stay readable."""
+    """Indented JSON with each list of numbers on one line, so that a layer's 256 bit widths stay readable."""
     inner = indent + "  "
     if isinstance(value, Mapping) and value:
         members = (f"{inner}{json.dumps(str(key))}: {_render(item, inner)}" for key, item in value.items())
@@ -155,7 +168,7 @@ class StoredFormat:
         return self.content_of(read_json(path, self.most_values), path)
 
     def content_of(self, content: dict[str, Any], path: Path) -> dict[str, Any]:
-        """Without the format and the version, which must be readable."""
+        """Check the format's name and version, and return the content without them."""
         name, version = content.pop("format", None), content.pop("version", None)
         if name != self.name or not isinstance(version, int):
             raise InputError(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -19,72 +20,85 @@ _TOKENS_FOR_HALF_TRUST = 32
 _ORDINARY_SHARE = 0.9
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
-Pins = Mapping[tuple[int, str, int], int]  # widths by layer, part and expert
+Pins = Mapping[tuple[int, str, int], float]  # bit widths by layer, part and expert
+BitWidths = Sequence[float]  # those of a format, ascending
 
 
 def solve(
-    costs: Mapping[int, LayerCosts], bits: float, mix: Mix, pinned: Pins | None = None, *, is_exact: bool = True
+    costs: Mapping[int, LayerCosts],
+    bits: float,
+    mix: Mix,
+    pinned: Pins | None = None,
+    bit_widths: BitWidths = BIT_WIDTHS,
+    *,
+    is_exact: bool = True,
 ) -> dict[int, LayerWidths]:
-    layers = sorted(costs)
-    table = np.stack([_trusted(costs[layer]) for layer in layers])  # [layer, part, expert, width]
+    """Choose the bit widths that are not pinned, for a mean of at most `bits`."""
+    layers, options = sorted(costs), np.array(bit_widths)
+    table = np.stack([_trusted(costs[layer]) for layer in layers])  # [layer, part, expert, bit width]
     # Where the costs tie, the wider choice wins, so that the budget is used.
-    table += (table.mean() or 1) * 1e-12 / np.array(BIT_WIDTHS)
-    if mix is Mix.EXPERT and bits >= BIT_WIDTHS[1]:  # only evidence may condemn an expert to the narrowest width
+    table += (table.mean() or 1) * 1e-12 / options
+    if mix is Mix.EXPERT and bits >= options[:2].max():  # only evidence may condemn an expert to the fewest bits
         unreached = np.array([costs[layer].tokens for layer in layers]) == 0
         table[..., 0] += unreached[:, None] * table.sum()
     items = table.sum((1, 2), keepdims=True) if mix is Mix.LAYER else table
-    widths, sizes = _items(layers, table.shape[2], mix, pinned or {})
-    if (is_open := widths == 0).any():
-        capacity = math.floor(bits * sizes.sum() + 1e-6) - int((widths * sizes).sum())  # 3.2 is not exact in binary
+    fixed, sizes = _items(layers, table.shape[2], mix, pinned or {})
+    choice = np.searchsorted(options, fixed)
+    if (is_open := fixed == 0).any() and len(options) > 1:
+        steps = math.lcm(*(Fraction(each).denominator for each in bit_widths))  # to a bit: sizes must be integers
+        # 3.2 is not exact in binary.
+        capacity = math.floor(steps * bits * sizes.sum() + 1e-6) - round(steps * (fixed * sizes).sum())
         choose = cheapest_choice if is_exact else priced_choice
-        widths[is_open] = np.array(BIT_WIDTHS)[choose(items[is_open], np.outer(sizes[is_open], BIT_WIDTHS), capacity)]
-    by_layer = np.broadcast_to(widths, table.shape[:3]).tolist()
+        choice[is_open] = choose(items[is_open], np.outer(sizes[is_open], steps * options).astype(int), capacity)
+    by_layer = np.broadcast_to(np.array(bit_widths, dtype=object)[choice], table.shape[:3]).tolist()  # ints stay ints
     return {layer: LayerWidths(*map(tuple, parts)) for layer, parts in zip(layers, by_layer, strict=True)}
 
 
-def least_bits(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> float:
-    widths, sizes = _items(layers, experts, mix, pinned)
-    return int((np.maximum(widths, BIT_WIDTHS[0]) * sizes).sum()) / int(sizes.sum())
+def least_bits(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins, bit_widths: BitWidths) -> float:
+    """The lowest mean that the pins allow."""
+    fixed, sizes = _items(layers, experts, mix, pinned)
+    return float((np.maximum(fixed, bit_widths[0]) * sizes).sum()) / int(sizes.sum())
 
 
-def layer_ranges(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> np.ndarray:
-    """`[2, layer]`: the narrowest and the widest mean that the pins leave to each layer."""
-    widths, sizes = _items(layers, experts, mix, pinned)
-    ends = (np.where(widths > 0, widths, end) for end in (BIT_WIDTHS[0], BIT_WIDTHS[-1]))
+def layer_ranges(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins, bit_widths: BitWidths) -> np.ndarray:
+    """`[2, layer]`: the lowest and the highest mean that the pins leave to each layer."""
+    fixed, sizes = _items(layers, experts, mix, pinned)
+    ends = (np.where(fixed > 0, fixed, end) for end in (bit_widths[0], bit_widths[-1]))
     return np.array([np.average(each, axis=(1, 2), weights=sizes) for each in ends])
 
 
-def predicted_loss(costs: Mapping[int, LayerCosts], widths: Mapping[int, LayerWidths]) -> float:
-    """KL in nats a token, before tuning wins any of it back."""
-    places = {layer: np.searchsorted(BIT_WIDTHS, np.array(parts))[..., None] for layer, parts in widths.items()}
+def predicted_loss(costs: Mapping[int, LayerCosts], chosen: Mapping[int, LayerWidths], bit_widths: BitWidths) -> float:
+    """The KL of a choice in nats a token, before tuning wins any of it back."""
+    places = {layer: np.searchsorted(bit_widths, np.array(parts))[..., None] for layer, parts in chosen.items()}
     return float(sum(np.take_along_axis(_trusted(costs[layer]), place, -1).sum() for layer, place in places.items()))
 
 
 def _items(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins) -> tuple[np.ndarray, np.ndarray]:
-    """For each choice, `[layer, part, expert]`: its width if it is pinned or else 0, and its size."""
-    widths, places = np.zeros((len(layers), 2, experts), dtype=int), {layer: n for n, layer in enumerate(layers)}
+    """The knapsack's items, `[layer, part, expert]`: each one's bit width if it is pinned or else 0, and its size."""
+    fixed, places = np.zeros((len(layers), 2, experts)), {layer: n for n, layer in enumerate(layers)}
     for (layer, part, expert), bits in pinned.items():
-        widths[places[layer], LayerWidths._fields.index(part), expert] = bits
+        fixed[places[layer], LayerWidths._fields.index(part), expert] = bits
     if mix is Mix.EXPERT:
-        return widths, np.broadcast_to(_PART_SIZES[:, None], widths.shape)
-    widest = widths.max((1, 2), keepdims=True)
-    if ((widths > 0) & (widths != widest)).any():
+        return fixed, np.broadcast_to(_PART_SIZES[:, None], fixed.shape)
+    widest = fixed.max((1, 2), keepdims=True)
+    if ((fixed > 0) & (fixed != widest)).any():
         raise InputError("The plan mixes widths inside a layer, against --mix layer. Drop the flag.")
-    return widest, np.ones_like(widest)
+    return widest, np.ones_like(widest, dtype=int)
 
 
-def even_costs(layers: tuple[int, ...], experts: int) -> dict[int, LayerCosts]:
-    """For a run with no data: every weight costs the same, and each bit quarters that."""
+def even_costs(layers: tuple[int, ...], experts: int, bit_widths: BitWidths = BIT_WIDTHS) -> dict[int, LayerCosts]:
+    """Costs for a run with no data: every weight costs the same, and each bit quarters that."""
     costs = {}
     for layer in layers:
         # Multiples of the golden ratio break the ties, so that the wider layers are spread over the depth.
-        curve = (1 + 1e-3 * (layer * _GOLDEN_RATIO % 1)) * 4.0 ** -np.array(BIT_WIDTHS)
+        curve = (1 + 1e-3 * (layer * _GOLDEN_RATIO % 1)) * 4.0 ** -np.array(bit_widths)
         gate_up, down = ([row] * experts for row in np.outer(_PART_SIZES, curve).tolist())
         costs[layer] = LayerCosts([0] * experts, gate_up, down)
     return costs
 
 
 def _trusted(costs: LayerCosts) -> np.ndarray:
+    """`[part, expert, bit width]`: each expert's costs, shrunk towards the mean of its layer."""
     own, tokens = np.array([costs.gate_up, costs.down]), np.array(costs.tokens)[:, None]
     trust = _MOST_TRUST * tokens / (tokens + _TOKENS_FOR_HALF_TRUST)
     ordinary = np.minimum(own, np.quantile(own, _ORDINARY_SHARE, axis=1, keepdims=True, method="lower"))
@@ -92,7 +106,7 @@ def _trusted(costs: LayerCosts) -> np.ndarray:
 
 
 def cheapest_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
-    """For `[items, options]` costs and small integer sizes, ascending along each row, the option of each item.
+    """Choose each item's option. Costs and sizes are `[items, options]`; sizes are small integers, ascending.
 
     A price on size gives a choice that is optimal but for the capacity it leaves unused. Some optimum differs
     from it in at most twice as many items as the largest change of size, so a dynamic programme over a narrow

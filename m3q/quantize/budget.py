@@ -19,10 +19,13 @@ from m3q.configs.budget import (
 )
 from m3q.configs.gpus import GIB, Gpus
 from m3q.configs.measurement import LayerCosts
-from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, GROUP_SIZES, UNQUANTIZED, LayerWidths, Plan
+from m3q.configs.plan import DEFAULT_FORMAT, GROUP_SIZES, UNQUANTIZED, LayerWidths, Plan, choices_text
 from m3q.configs.plan_file import PlanFile
+from m3q.configs.recipe import Engine, Recipe
 from m3q.configs.units import size_text
 from m3q.errors import InputError
+from m3q.formats.base import Format, Scheme, Shape
+from m3q.formats.table import INT, format_named, plugin_formats
 from m3q.models.memory import Layout, Load, Share, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
 from m3q.models.roles import Kind
 from m3q.models.sizes import Blueprint, Build, dense_schemes, extent_of
@@ -33,6 +36,8 @@ _STEP = 1000  # a derived ceiling is a whole number of thousandths of a bit
 
 @dataclass(frozen=True)
 class Problem:
+    """A model, and the limits on it from the flags and from any plan file."""
+
     model: Blueprint
     budget: Budget
     file: PlanFile
@@ -43,7 +48,13 @@ class Problem:
         model = Blueprint.of(config)
         if not model.architecture.moe_layers:
             raise InputError("config.json describes no layer with experts, so there is nothing to quantize.")
-        file = PlanFile.load(budget.plan, extent_of(model.architecture)) if budget.plan else PlanFile()
+        formats = {key: _bit_widths(each) for key, each in plugin_formats().items()}
+        if (key := DEFAULT_FORMAT if budget.format is None else budget.format) not in formats:
+            raise InputError(f"--format is {key!r:.40}. Use {choices_text(formats)}.")
+        file = PlanFile.load(budget.plan, extent_of(model.architecture), formats, key) if budget.plan else PlanFile()
+        least, *_, most = formats[budget.format or file.format or key] * 2
+        if budget.bits is not None and not least <= budget.bits <= most:
+            raise InputError(f"--bits is {budget.bits}. Give a number from {least} to {most}.")
         if file.serving:
             if file.serving.gpus and budget.gpus is None and not budget.size:  # other GPUs would get their own ceiling
                 budget = replace(budget, bits=budget.bits or file.bits)
@@ -59,7 +70,16 @@ class Problem:
 
     @property
     def format(self) -> str:
-        return DEFAULT_FORMAT
+        """The key of the experts' format. Dense matrices are always integers."""
+        return self.budget.format or self.file.format or DEFAULT_FORMAT
+
+    @property
+    def bit_widths(self) -> tuple[float, ...]:
+        """Those that an expert may have."""
+        return _bit_widths(format_named(self.format))
+
+    def _expert_schemes(self, group_size: int) -> list[Scheme]:
+        return [format_named(self.format).scheme(bits, group_size) for bits in self.bit_widths]
 
     @property
     def group_size(self) -> int:
@@ -75,7 +95,7 @@ class Problem:
 
     @cached_property
     def dense_pins(self) -> dict[tuple[str, int], int]:
-        """--mix layer is for stock vLLM, which cannot fuse packed q, k and v with an unquantized indexer."""
+        """The bit widths of dense matrices that differ from `dense_bits`, by role and layer."""
         is_open = not (self.budget.dense_bits or self.file.dense_bits)
         return (
             dict.fromkeys([*self._beside_indexer, *self._unpackable] if is_open else (), UNQUANTIZED)
@@ -94,13 +114,21 @@ class Problem:
 
     @property
     def needs_plugin(self) -> bool:
-        widths = {self.dense_pins.get(key, self.dense_bits) for key in self._beside_indexer}
-        return self.mix is Mix.EXPERT or bool(widths - {UNQUANTIZED})
+        bit_widths = {self.dense_pins.get(key, self.dense_bits) for key in self._beside_indexer}
+        return not self._has_stock_experts or bool(bit_widths - {UNQUANTIZED})
+
+    @property
+    def _has_stock_experts(self) -> bool:
+        """Whether stock vLLM can serve the experts, after `convert`."""
+        schemes = self._expert_schemes(self.group_size)
+        return self.mix is Mix.LAYER and all(scheme.format.stock_scheme(scheme) for scheme in schemes)
 
     @property
     def notes(self) -> list[str]:
         notes = []
-        if self._beside_indexer and self.needs_plugin:
+        if self.mix is Mix.LAYER and not self._has_stock_experts:
+            notes.append(f"warning: Stock vLLM cannot read {self.format}, so even --mix layer needs m3q's vLLM plugin.")
+        elif self._beside_indexer and self.needs_plugin:
             notes.append("warning: With attention packed beside the indexer, even --mix layer needs m3q's vLLM plugin.")
         elif self._beside_indexer:
             notes.append("Attention beside the indexer stays unquantized, so that vLLM needs no plugin.")
@@ -122,7 +150,8 @@ class Problem:
 
     @property
     def _beside_indexer(self) -> list[tuple[str, int]]:
-        roles = self.model.architecture.layer_shapes if self.mix is Mix.LAYER else ()
+        """The attention that stock vLLM needs unquantized: it cannot fuse packed q, k and v with a plain indexer."""
+        roles = self.model.architecture.layer_shapes if self._has_stock_experts else ()
         return [(Kind.ATTENTION.value, role.layer or 0) for role in roles if role.kind is Kind.INDEXER]
 
     @property
@@ -133,11 +162,11 @@ class Problem:
     @cached_property
     def least_bits(self) -> float:
         architecture = self.model.architecture
-        return least_bits(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned)
+        return least_bits(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned, self.bit_widths)
 
     @cached_property
     def bits(self) -> float:
-        """The ceiling. If even the narrowest widths do not fit, it is their mean."""
+        """The ceiling on the experts' mean bit width. If nothing fits, it is the lowest mean possible."""
         if self.is_settled:
             return self.least_bits
         if asked := self.budget.bits or (None if self.budget.size or self.gpus else self.file.bits):
@@ -146,8 +175,8 @@ class Problem:
 
     @cached_property
     def most_bits(self) -> float | None:
-        """The widest mean that fits. It stops at the source's size, since a larger copy would be no better."""
-        low, high = math.ceil(self.least_bits * _STEP), BIT_WIDTHS[-1] * _STEP
+        """The highest mean that fits. It stops at the source's size, since a larger copy would be no better."""
+        low, high = math.ceil(self.least_bits * _STEP), math.floor(self.bit_widths[-1] * _STEP)
         if not self.fits(self.at(low / _STEP)):
             return None
         while low < high:
@@ -170,27 +199,27 @@ class Problem:
         return Load(context, self.budget.concurrency or 1, self.budget.caches, self.budget.vision)
 
     def at(self, bits: float) -> Build:
-        """With this mean width, as evenly over the layers as the pins allow."""
+        """The model at this mean bit width, spread as evenly over the layers as the pins allow."""
         layers = self.model.architecture.moe_layers
         means = [bits] * len(layers)
         if self.file.pinned:
             least, most = self._layer_ranges
             room = (most - least).mean()
             means = (least + (most - least) * (bits - least.mean()) / room if room else least).tolist()
-        build = Build.planned(self.model, Plan(self.group_size, self.dense_bits, {}, self.dense_pins))
+        build = Build.planned(self.model, self.plan_with({}))
         return replace(build, layer_bits=dict(zip(layers, means, strict=True)))
 
     @cached_property
     def _layer_ranges(self) -> np.ndarray:
         architecture = self.model.architecture
-        return layer_ranges(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned)
+        return layer_ranges(architecture.moe_layers, architecture.experts, self.mix, self.file.pinned, self.bit_widths)
 
     def layout(self, build: Build) -> Layout:
         return Layout.choose(build, self.gpus.count if self.gpus else 1, self.needs_plugin)
 
     @property
     def _usable_bytes(self) -> float | None:
-        """Of each GPU."""
+        """The memory that vLLM may use on each GPU."""
         if not self.gpus or self.gpus.each_bytes is None:
             return None
         return (self.budget.utilization or self.gpus.default_utilization) * self.gpus.each_bytes
@@ -203,28 +232,32 @@ class Problem:
         share = self.share(build)
         return (not share or share.spare_bytes >= 0) and (not self.budget.size or build.total_bytes <= self.budget.size)
 
+    def plan_with(self, layers: Mapping[int, LayerWidths]) -> Plan:
+        """The plan that gives the experts these bit widths."""
+        return Plan(self.group_size, self.dense_bits, layers, self.dense_pins, self.serving, self.format)
+
     def plan(self, costs: Mapping[int, LayerCosts] | None = None) -> Plan:
-        """With no costs, the widths are spread evenly, which also predicts the size of any other solution."""
+        """Solve for the bit widths. With no costs they are spread evenly, which predicts any solution's size."""
         architecture = self.model.architecture
-        costs = costs or even_costs(architecture.moe_layers, architecture.experts)
+        costs = costs or even_costs(architecture.moe_layers, architecture.experts, self.bit_widths)
         # In a pipeline, one stage can overflow though the mean fits. It is then held to what its GPUs take, and the
         # other stages share the bits that it gives up.
         held: dict[int, LayerWidths] = {}
         while True:
             rest = [layer for layer in costs if layer not in held]
-            spare = sum(self.bits - widths.mean for widths in held.values())
-            widths = held | (self._solve(costs, rest, self.bits + spare / len(rest)) if rest else {})
-            plan = Plan(self.group_size, self.dense_bits, dict(sorted(widths.items())), self.dense_pins, self.serving)
+            spare = sum(self.bits - bit_widths.mean for bit_widths in held.values())
+            bit_widths = held | (self._solve(costs, rest, self.bits + spare / len(rest)) if rest else {})
+            plan = self.plan_with(dict(sorted(bit_widths.items())))
             if not (overflow := self._overflowing_stage(plan, held)):
                 return plan
             held |= self._solve(costs, *overflow)
 
     def _solve(self, costs: Mapping[int, LayerCosts], layers: list[int], bits: float) -> dict[int, LayerWidths]:
-        """The widths of some layers, with a mean of at most `bits` unless their pins need more."""
+        """The bit widths of some layers, with a mean of at most `bits` unless their pins need more."""
         chosen = {layer: costs[layer] for layer in layers}
         pins: Pins = {key: width for key, width in self.file.pinned.items() if key[0] in chosen}
-        least = least_bits(layers, self.model.architecture.experts, self.mix, pins)
-        return solve(chosen, max(bits, least), self.mix, pins)
+        least = least_bits(layers, self.model.architecture.experts, self.mix, pins, self.bit_widths)
+        return solve(chosen, max(bits, least), self.mix, pins, self.bit_widths)
 
     def _overflowing_stage(self, plan: Plan, held: Collection[int]) -> tuple[list[int], float] | None:
         """The layers of a stage that is not yet held and does not fit, and the mean width at which it would."""
@@ -240,9 +273,10 @@ class Problem:
         return None
 
     def _require_consistent(self) -> None:
-        """A flag beside --plan must not be overruled in silence."""
+        """Refuse flags that contradict each other, the plan file or the model."""
         budget, file, longest = self.budget, self.file, self.model.architecture.longest_context
         for flag, asked, planned in (
+            ("--format", budget.format, file.format),
             ("--dense-bits", budget.dense_bits, file.dense_bits),
             ("--group-size", budget.group_size, file.group_size),
             ("--mix", budget.mix, file.mix),
@@ -251,6 +285,8 @@ class Problem:
                 raise InputError(
                     f"{flag} is {asked}, but {budget.plan} says {planned}. Drop the flag, or edit the plan."
                 )
+        if isinstance(budget, Recipe) and budget.engine is Engine.AUTO_ROUND and self.format != DEFAULT_FORMAT:
+            raise InputError(f"--engine auto-round tunes only {DEFAULT_FORMAT}, and not {self.format}. Drop --engine.")
         if not (self.is_settled or budget.bits or budget.size or self.gpus or file.bits):
             raise InputError(
                 f'{budget.plan} leaves some widths open, and no budget is given. Add "bits" to it, or --bits. '
@@ -265,25 +301,40 @@ class Problem:
             budget.require_usable_caches(self.gpus)
 
     def _require_packable(self) -> None:
-        architecture, plan = self.model.architecture, Plan(self.group_size, self.dense_bits, {}, self.dense_pins)
-        shapes = {
-            f"{role.kind} {role.part}": architecture.layer_shapes[role] for role in dense_schemes(architecture, plan)
-        }
-        shapes["expert gate"] = architecture.expert_width, architecture.hidden_size
-        shapes["expert down"] = architecture.hidden_size, architecture.expert_width
-        working = [
-            size for size in GROUP_SIZES if all(not (rows % 32 or columns % size) for rows, columns in shapes.values())
+        if not (misfit := self._misfit(self.group_size)):
+            return
+        if working := [size for size in GROUP_SIZES if not self._misfit(size)]:
+            name, (rows, columns), _ = misfit
+            fault = f"groups of {self.group_size}. Use --group-size {working[-1]}."
+        else:
+            name, (rows, columns), block = self._misfit(GROUP_SIZES[0]) or misfit
+            fault = f"blocks of {block[0]} × {block[1]}. Its sides must be multiples of those."
+            fault += "" if self.format == DEFAULT_FORMAT else f" Try --format {DEFAULT_FORMAT}."
+        raise InputError(f"The {name} matrix is {rows} × {columns}, which does not pack in {fault}")
+
+    def _misfit(self, group_size: int) -> tuple[str, Shape, tuple[int, int]] | None:
+        """The name, shape and block of the first matrix that is not made of its format's whole blocks."""
+        architecture = self.model.architecture
+        matrices = [
+            (f"{role.kind} {role.part}", architecture.layer_shapes[role], INT.scheme(scheme.bits, group_size))
+            for role, scheme in dense_schemes(architecture, self.plan_with({})).items()
         ]
-        for name, (rows, columns) in shapes.items():
-            if rows % 32 or columns % self.group_size:
-                way_out = f"Use --group-size {working[-1]}." if working else "Both sides must be multiples of 32."
-                raise InputError(
-                    f"The {name} matrix is {rows} × {columns}, which does not pack in groups of {self.group_size}. "
-                    + way_out
-                )
+        gate = architecture.expert_width, architecture.hidden_size
+        for scheme in self._expert_schemes(group_size):
+            matrices += [("expert gate", gate, scheme), ("expert down", gate[::-1], scheme)]
+        for name, shape, scheme in matrices:
+            if any(np.mod(shape, block := scheme.format.block(scheme))):
+                return name, shape, block
+        return None
+
+
+def _bit_widths(format: Format) -> tuple[float, ...]:
+    """A format's bit widths, with whole ones as ints, as JSON files have them."""
+    return tuple(bits if bits % 1 else int(bits) for bits in format.bit_widths)
 
 
 def shortfall(problem: Problem) -> str:
+    """Say by how much the model misses its budget, and which changes would make it fit."""
     build, budget, ways = problem.at(problem.bits), problem.budget, []
 
     def helps(**changes: object) -> bool:

@@ -11,6 +11,7 @@ from m3q.checkpoint.reader import CONFIG_FILE, read_config
 from m3q.checkpoint.source import Source
 from m3q.configs.budget import Budget, ServingBudget
 from m3q.configs.manifest import Manifest
+from m3q.configs.plan import DEFAULT_FORMAT, format_suffix
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.configs.recipe import PRESETS, Effort, Engine
@@ -49,6 +50,8 @@ def plan(
     original = manifest.source if manifest else source.describe()
     if manifest and not budget.group_size and not budget.plan:  # its measurement holds for its own
         budget = replace(budget, group_size=manifest.group_size)
+    if manifest and budget.format is None and not budget.plan:
+        budget = replace(budget, format=manifest.expert_format)
     problem = Problem.of(config, budget)
     problem = replace(problem, model=replace(problem.model, source_bytes=original.get("total_bytes")))
     require_writable(output, plot, source)
@@ -60,7 +63,8 @@ def plan(
     chosen = problem.plan(costs)
     build = Build.planned(problem.model, chosen)
     fit, output = _fit(problem, build), output if problem.fits(build) else None
-    loss, curve = (predicted_loss(costs, chosen.layers), loss_curve(problem, costs)) if costs else (None, None)
+    loss = predicted_loss(costs, chosen.layers, problem.bit_widths) if costs else None
+    curve = loss_curve(problem, costs) if costs else None
 
     if output and (costs or problem.is_settled):
         chosen.save(output)
@@ -80,10 +84,11 @@ def plan(
     return {
         "source": original.get("name"),
         **fit,
+        "format": problem.format,
         "expert_bits": chosen.expert_bits,
         "bits": problem.bits,
         "advice": obstacle if fit["fits"] else shortfall(problem),
-        "widths": chosen.width_shares(),
+        "widths": chosen.bit_width_shares(),
         "gpus": problem.gpus and {**asdict(problem.gpus), "has_fp8": problem.gpus.has_fp8, **asdict(problem.load)},
         "source_fits": problem.source_fits,
         "alternatives": _alternatives(problem),
@@ -114,7 +119,7 @@ def _alternatives(problem: Problem) -> list[dict[str, Any]]:
 
 
 def planned_options(problem: Problem, build: Build) -> ServeOptions:
-    """Those that the finished checkpoint will get from its stored budget."""
+    """The options of `vllm serve` that the finished checkpoint will get from its stored budget."""
     served = Served(build, problem.needs_plugin, has_tower=bool(problem.model.tower_numbers))
     return serve_options(served, ServingBudget.stored(problem.serving, "The plan"), problem.gpus)
 
@@ -122,14 +127,14 @@ def planned_options(problem: Problem, build: Build) -> ServeOptions:
 def commands(
     problem: Problem, build: Build, source: Mapping[str, Any], plan_file: Path | None, serve_flags: Sequence[str]
 ) -> dict[str, str]:
-    """`source` is as a manifest describes it."""
+    """The commands that quantize, convert and serve this plan. `source` is as a manifest describes it."""
     name, budget = str(source.get("name")), problem.budget
     bits = problem.bits if problem.bits - build.expert_bits < _NEAR else build.expert_bits
-    folder = f"{PurePath(name).name}-{bits:.4g}bit"
+    folder = f"{PurePath(name).name}-{bits:.4g}bit{format_suffix(problem.format)}"
     flags: dict[str, Any] = {"plan": plan_file}
     if not plan_file:
         flags = {"bits": problem.bits} | {key: getattr(budget, key) for key in ("plan", "dense_bits", "group_size")}
-        flags |= budget.given
+        flags |= {"format": None if problem.format == DEFAULT_FORMAT else problem.format} | budget.given
     flags |= {"mix": budget.mix, "lora": source.get("adapter")}
     words = ["m3q", "quantize", f"{name}@{source['revision']}" if source.get("revision") else name]
     for key, value in flags.items():
@@ -156,7 +161,7 @@ def missing_original(source: Source, config: Mapping[str, Any], manifest: Manife
     if not _is_packed(config):
         return None
     return (
-        f"{name} is packed as integers already, and rounding twice adds the errors up. {way_out} "
+        f"{name} is packed already, and rounding twice adds the errors up. {way_out} "
         "`m3q serve --print --gpus` says whether this one fits as it is."
     )
 

@@ -21,13 +21,13 @@ from m3q.plotting import figure_of, svg_of
 from m3q.quantize.allocate import predicted_loss, solve
 from m3q.quantize.budget import Problem
 
-_BITS = (2.0, 2.25, 2.5, 2.75, 3.0, 3.25, 3.5, 3.75, 4.0, 4.5, 5.0, 6.0)
+_CURVE_BITS = (1.5, 1.75, 2.0, 2.25, 2.5, 2.75, 3.0, 3.25, 3.5, 3.75, 4.0, 4.5, 5.0, 6.0)
 
 
 def find_costs(
     given: Path | None, source: Source, problem: Problem, progress: Progress
 ) -> Mapping[int, LayerCosts] | None:
-    """From the file or folder given, the checkpoint's own measurement, or the newest of this source's outputs here."""
+    """Load the measurement that is given, or else the checkpoint's own, or that of the source's newest output here."""
     path = given or (source.folder if (source.folder / MEASUREMENT_FILE).is_file() else _newest_output(source, problem))
     if not path:
         return None
@@ -38,6 +38,12 @@ def find_costs(
     experts = {len(costs.tokens) for costs in measurement.layers.values()}
     if tuple(sorted(measurement.layers)) != architecture.moe_layers or experts != {architecture.experts}:
         raise InputError(f"{path} has other layers or experts than this model. Give the model's own --measurement.")
+    if (measurement.format, measurement.bit_widths) != (problem.format, problem.bit_widths):
+        fault = f"The measurement in {path} is for another format or other bit widths than {problem.format}'s"
+        if given:
+            raise InputError(f"{fault}. Drop --measurement, or give the --format that it was made with.")
+        progress.say(f"{fault}, so it is not used.")
+        return None
     progress.say(f"Solving with the measurement in {path}.")
     if (measured := measurement.made_from.get("group_size", problem.group_size)) != problem.group_size:
         progress.say(f"warning: It is for groups of {measured}, so its widths suit {problem.group_size} less well.")
@@ -47,19 +53,20 @@ def find_costs(
 def _newest_output(source: Source, problem: Problem) -> Path | None:
     for path in sorted(Path().glob(f"*/{MEASUREMENT_FILE}"), key=lambda path: -path.stat().st_mtime_ns):
         if (manifest := Manifest.of(path.parent)) and manifest.group_size == problem.group_size:
-            made_from = tuple(map(manifest.source.get, ("name", "revision", "adapter")))
-            if made_from == (source.name, source.revision, None):
+            made_from = *map(manifest.source.get, ("name", "revision", "adapter")), manifest.expert_format
+            if made_from == (source.name, source.revision, None, problem.format):
                 return path.parent
     return None
 
 
 def loss_curve(problem: Problem, costs: Mapping[int, LayerCosts]) -> list[dict[str, Any]]:
-    points = []
-    for bits in _BITS:
-        plan = Plan(
-            problem.group_size, problem.dense_bits, solve(costs, bits, problem.mix, is_exact=False), problem.dense_pins
-        )
-        points.append(Build.planned(problem.model, plan).sizes | {"loss": predicted_loss(costs, plan.layers)})
+    """The size and predicted loss at each of some means within the format's range."""
+    points, bit_widths = [], problem.bit_widths
+    for bits in _CURVE_BITS:
+        if bit_widths[0] <= bits <= bit_widths[-1]:
+            plan = problem.plan_with(solve(costs, bits, problem.mix, None, bit_widths, is_exact=False))
+            loss = predicted_loss(costs, plan.layers, bit_widths)
+            points.append(Build.planned(problem.model, plan).sizes | {"loss": loss})
     return points
 
 
@@ -88,6 +95,7 @@ def require_writable(output: Path | None, plot: Path | None, source: Source) -> 
 
 
 def is_replaceable(path: Path) -> bool:
+    """Whether the path is free, or holds a file that `plan` wrote and nobody has changed."""
     if not path.exists():
         return not path.is_symlink()
     is_a_checkpoints = path.name == PLAN_FILE and path.with_name(MANIFEST_FILE).exists()
@@ -95,7 +103,7 @@ def is_replaceable(path: Path) -> bool:
 
 
 def remember(path: Path) -> None:
-    """Note that `plan` wrote this file. If the cache cannot be written, the file is only safer."""
+    """Note that `plan` wrote this file. If that fails, a later `plan` merely refuses to replace it."""
     with suppress(OSError):
         receipt = _receipt(path)
         receipt.parent.mkdir(parents=True, exist_ok=True)
@@ -107,7 +115,7 @@ def _receipt(path: Path) -> Path:
 
 
 def save_open_plan(path: Path, problem: Problem, chosen: Plan) -> None:
-    """Write the budget and the user's pins, and leave the other widths for `quantize` to measure."""
+    """Write the budget and the user's pins, and leave the other bit widths for `quantize` to measure."""
     left_open = {
         "bits": problem.bits,
         "mix": problem.mix,

@@ -1,10 +1,12 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
 from m3q.configs.budget import Mix
 from m3q.configs.measurement import LayerCosts
-from m3q.configs.plan import BIT_WIDTHS, Plan
-from m3q.quantize.allocate import even_costs, solve
+from m3q.configs.plan import BIT_WIDTHS, LayerWidths, Plan
+from m3q.quantize.allocate import even_costs, predicted_loss, solve
 
 
 def layer_costs(gate_up, down, tokens):
@@ -28,6 +30,20 @@ def mean_bits(widths):
 def test_budget_is_a_ceiling_met_to_a_hundredth(seed):
     bits = float(np.random.default_rng(seed).uniform(2, 8))
     assert bits - 0.01 <= mean_bits(solve(random_costs(seed, 12, 32), bits, Mix.EXPERT)) <= bits
+
+
+@pytest.mark.parametrize("bits", [1.9, 2.2, 2.9, 4.1])
+def test_half_steps_are_solved_as_well_as_by_trying_every_choice(bits):
+    options, rng = (1.5, 2, 2.5, 3, 8), np.random.default_rng(0)
+    costs = {0: LayerCosts([999] * 2, *(rng.lognormal(0, 0.5, (2, 2, 5)) * 4.0 ** -np.array(options)).tolist())}
+    every = ({0: LayerWidths((2.5, up), (one, other))} for up, one, other in product(options, repeat=3))
+    allowed = [each for each in every if mean_bits(each) <= bits]
+    found = solve(costs, bits, Mix.EXPERT, {(0, "gate_up", 0): 2.5}, options)
+    assert found == min(allowed, key=lambda each: predicted_loss(costs, each, options))
+
+
+def test_format_with_one_bit_width_leaves_nothing_to_solve():
+    assert solve(even_costs((0,), 2, (2.5,)), 2.5, Mix.EXPERT, None, (2.5,)) == {0: ((2.5, 2.5), (2.5, 2.5))}
 
 
 def test_m3_size_problem_meets_its_budget():
