@@ -172,12 +172,14 @@ def open_within(source: Source, capacity: int | None) -> Iterator[Checkpoint]:
         yield _RemoteCheckpoint(described.folder, described.config, tensors, cache)
 
 
-def check_capacity(capacity: int, specs: Mapping[str, TensorSpec], layers: int, ranks: int, progress: Progress) -> None:
-    """Refuse a `--max-disk` that cannot work, and warn of one that would be slow."""
-    least = ranks * max(spec.nbytes for spec in specs.values())
+def check_capacity(
+    capacity: int, specs: Mapping[str, TensorSpec], layers: int, readers: int, progress: Progress
+) -> None:
+    """Refuse a `--max-disk` that cannot work, and warn of a slow one. The readers (ranks, or models) share it."""
+    least = readers * max(spec.nbytes for spec in specs.values())
     if capacity < least:
         raise InputError(
-            f"--max-disk is {size_text(capacity)}, and each rank must hold the largest tensor. "
+            f"--max-disk is {size_text(capacity)}, too little for the largest tensor of each rank or model. "
             f"Give {size_text(least, up=True)} or more."
         )
     if capacity < (two_layers := 2 * sum(spec.nbytes for spec in specs.values()) // layers):

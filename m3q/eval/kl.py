@@ -1,9 +1,11 @@
 """`--tasks kl`: stream both models over a text, a layer at a time, and measure how far they diverge."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 from filelock import FileLock
 from torch.overrides import TorchFunctionMode
 
+from m3q.checkpoint.range_cache import check_capacity
 from m3q.checkpoint.store import Store
 from m3q.checkpoint.writer import require_disk
 from m3q.configs.evaluation import KL, Backend, Evaluation
@@ -23,7 +26,7 @@ from m3q.eval.comparison import resampled_interval
 from m3q.eval.models import EvalModel
 from m3q.eval.tasks.graded import Metric
 from m3q.eval.text import text_windows
-from m3q.models.model import is_finite
+from m3q.models.model import Model, is_finite
 from m3q.models.ragged import RaggedModel, Run
 from m3q.models.stream import compute_dtype
 
@@ -45,10 +48,16 @@ class KlTask:
     notes: list[str]
     text_name: str
     fresh: bool
+    capacity: int | None  # of the disk, for each model that is on the hub
 
     @classmethod
     def prepare(
-        cls, evaluation: Evaluation, candidates: Sequence[EvalModel], reference: EvalModel, device: torch.device
+        cls,
+        evaluation: Evaluation,
+        candidates: Sequence[EvalModel],
+        reference: EvalModel,
+        device: torch.device,
+        progress: Progress,
     ) -> "KlTask":
         architecture, notes = reference.index.architecture, []
         if odd := next(
@@ -80,47 +89,38 @@ class KlTask:
             notes.append(f"{KL}: beside other tasks, --max-drop does not gate it. --max-kl does.")
         name = _text_name(evaluation.text) if evaluation.text else "the built-in text"
         numbers = (architecture.layers * min(SAMPLED_TOKENS, tokens) + 2 * tokens) * architecture.hidden_size
-        downloads = {each.source.folder: each.source.missing_bytes() for each in (*candidates, reference)}
-        require_disk([(cache_root(), 2 * 4 * numbers), *downloads.items()])
-        return cls(reference, windows, device, notes, name, evaluation.fresh)
+        remote = [each for each in dict.fromkeys((*candidates, reference)) if not each.source.is_complete()]
+        capacity = evaluation.max_disk // len(remote) if evaluation.max_disk and remote else None
+        for each in remote if capacity else ():
+            check_capacity(evaluation.max_disk or 0, each.index.specs, architecture.layers, len(remote), progress)
+        downloads = [(each.source.folder, min(each.source.missing_bytes(), capacity or sys.maxsize)) for each in remote]
+        try:
+            require_disk([(cache_root(), 2 * 4 * numbers), *downloads])
+        except InputError as error:
+            raise InputError(f"{error}{' --max-disk limits the downloads.' if remote else ''}") from error
+        return cls(reference, windows, device, notes, name, evaluation.fresh, capacity)
 
     def run(self, candidates: Sequence[EvalModel], progress: Progress) -> list[dict[str, Any]]:
         dtype = compute_dtype(self.device)
         other = torch.float32 if dtype == torch.bfloat16 else torch.bfloat16
         progress.say(f"{KL}: {len(self.windows)} × {self.windows.shape[1]} tokens of {self.text_name}.")
-        with self._trace(self.reference, dtype) as reference:
+        folder, found = self._folder(dtype), []
+        with FileLock(folder / "lock"), ExitStack() as stack:  # a second run waits, and then finds the work done
+            weights = cache(lambda model: stack.enter_context(model.opened(self.capacity)))
+            reference = Trace(self.reference, weights, self.windows, self.device, dtype, Store(folder / _TRACE))
             if self.fresh:
                 reference.store.discard("")
-            reference.record("Reference", progress)
-            floor = self._against(reference, self.reference, other, "Noise floor", progress)
-            found = [
-                self._against(
-                    reference, each, dtype, f"Candidate {number}" if candidates[1:] else "Candidate", progress
-                )
-                for number, each in enumerate(candidates, 1)
-            ]
+            noise = _Comparison(reference, self.reference, other)
+            record("Reference", [reference] if noise.is_done() else [reference, noise.trace], progress)
+            floor = noise.result()
+            for number, each in enumerate(candidates, 1):
+                comparison = _Comparison(reference, each, dtype)
+                title = f"Candidate {number}" if candidates[1:] else "Candidate"
+                record(title, [] if comparison.is_done() else [comparison.trace], progress)
+                found.append(comparison.result())
         about: dict[str, Any] = {"text": self.text_name, "text_digest": digest(self.windows.tolist())}
         about["precision"] = {"compared": _name(dtype), "noise_floor": _name(other)}
         return [self._result(each, floor) | about for each in found]
-
-    def _against(
-        self, reference: "Trace", model: EvalModel, dtype: torch.dtype, title: str, progress: Progress
-    ) -> dict[str, Any]:
-        """The model's divergence from the reference. It is kept in the reference's store, and its trace is not."""
-        name, v1_name = (f"{digest(key, _name(dtype))}.json" for key in (model.checksum, model.fingerprint))
-        if owns_v1_results(model) and not model.may_round_activations and reference.store.has(v1_name):
-            reference.store.save_record(name, reference.store.load_record(v1_name))
-            reference.store.discard(v1_name)
-        if reference.store.has(name):
-            progress.say(f"{title}: cached.")
-        elif (model.checksum, dtype) == (self.reference.checksum, reference.dtype):
-            reference.store.save_record(name, divergence(reference, reference))
-        else:
-            own = Store(reference.store.folder / name.removesuffix(".json"))
-            (trace := Trace(model, self.windows, self.device, dtype, own)).record(title, progress)
-            reference.store.save_record(name, divergence(trace, reference))
-            own.discard("")
-        return reference.store.load_record(name)
 
     def _result(self, found: dict[str, Any], floor: dict[str, Any]) -> dict[str, Any]:
         by_window, (count, length) = found.pop("by_window"), self.windows.shape
@@ -129,15 +129,43 @@ class KlTask:
         noise = {key: floor[key] for key in ("mean", "p99", "top1_agreement", "layers")}
         return result | {"samples": count, "seq_len": length, **found, "noise_floor": noise}
 
-    def _store(self, model: EvalModel, dtype: torch.dtype) -> Store:
+    def _folder(self, dtype: torch.dtype) -> Path:
         key = {"windows": digest(self.windows.tolist()), "device": self.device.type, "dtype": _name(dtype)}
-        return Store(cache_folder(model, key, None if model.may_round_activations else key))
+        return cache_folder(self.reference, key, None if self.reference.may_round_activations else key)
 
-    @contextmanager
-    def _trace(self, model: EvalModel, dtype: torch.dtype) -> Iterator["Trace"]:
-        folder = self._store(model, dtype).folder
-        with FileLock(folder / "lock"):  # a second run waits, and then finds the work done
-            yield Trace(model, self.windows, self.device, dtype, Store(folder / _TRACE))
+
+@dataclass(frozen=True)
+class _Comparison:
+    """A model against the reference. The result is kept in the reference's store, and the model's trace is not."""
+
+    reference: "Trace"
+    model: EvalModel
+    dtype: torch.dtype
+
+    @property
+    def _key(self) -> str:
+        return digest(self.model.checksum, _name(self.dtype))
+
+    @cached_property
+    def trace(self) -> "Trace":
+        if (self.model.checksum, self.dtype) == (self.reference.model.checksum, self.reference.dtype):
+            return self.reference
+        own = Store(self.reference.store.folder / self._key)
+        return replace(self.reference, model=self.model, dtype=self.dtype, store=own)
+
+    def is_done(self) -> bool:
+        store, v1_name = self.reference.store, f"{digest(self.model.fingerprint, _name(self.dtype))}.json"
+        if owns_v1_results(self.model) and not self.model.may_round_activations and store.has(v1_name):
+            store.save_record(f"{self._key}.json", store.load_record(v1_name))
+            store.discard(v1_name)
+        return store.has(f"{self._key}.json")
+
+    def result(self) -> dict[str, Any]:
+        if not self.is_done():
+            self.reference.store.save_record(f"{self._key}.json", divergence(self.trace, self.reference))
+            if self.trace is not self.reference:
+                self.trace.store.discard("")
+        return self.reference.store.load_record(f"{self._key}.json")
 
 
 def _text_name(text: Path) -> str:
@@ -167,25 +195,27 @@ class Trace:
     """One model's pass over the windows, left on disk so that any other can be compared with it."""
 
     model: EvalModel
+    weights: Callable[[EvalModel], Model]  # called late, since a cached result needs none
     windows: torch.Tensor
     device: torch.device
     dtype: torch.dtype
     store: Store
 
-    def record(self, title: str, progress: Progress) -> None:
-        """Run the layers that the store lacks, or holds damaged."""
+    def layers_done(self) -> int:
+        """The layer to go on from: all before it are in the store, undamaged, and so is its input."""
         layers = self.model.index.architecture.layers
         recorded = next((index for index in range(layers) if not self._has_layer(index)), layers)
-        start = next((index for index in range(recorded, 0, -1) if self.store.has(_HIDDEN(index))), 0)
-        if start == layers:
-            progress.say(f"{title}: cached.")
-            return
-        model = self._ragged()
+        return next((index for index in range(recorded, 0, -1) if self.store.has(_HIDDEN(index))), 0)
+
+    def run_from(self, start: int) -> Iterator[None]:
+        """Run and store one layer at each step."""
+        model, architecture = self._ragged(), self.model.index.architecture
         hidden = model.begin([Run(window) for window in self.windows.tolist()])
         if start:
             hidden = self.store.load_tensor(_HIDDEN(start), self.device)
         sampled = torch.randperm(len(hidden), generator=torch.Generator().manual_seed(0))[:SAMPLED_TOKENS]
-        for index in progress.track(title, range(start, layers), layers):
+        for index in range(start, architecture.layers):
+            model.model.expect([index, index + 1], range(architecture.experts))
             layer = model.layer(index)
             with self._arithmetic():
                 if dispatch := layer.run_without_experts(hidden):
@@ -197,6 +227,7 @@ class Trace:
             self.store.save_tensor(_SAMPLE(index), hidden[sampled, 0])
             self.store.save_tensor(_HIDDEN(index + 1), hidden)
             self.store.discard(_HIDDEN(index))
+            yield
 
     def _has_layer(self, index: int) -> bool:
         has_experts = index in self.model.index.architecture.moe_layers
@@ -220,7 +251,21 @@ class Trace:
         return (head(piece.float()).log_softmax(-1) for piece in hidden[:, 0].split(rows))
 
     def _ragged(self) -> RaggedModel:
-        return RaggedModel(self.model.loaded, self.device, self.dtype)
+        return RaggedModel(self.weights(self.model), self.device, self.dtype)
+
+
+def record(title: str, traces: Sequence[Trace], progress: Progress) -> None:
+    """Complete some traces of one model. They advance together, so that each layer is fetched only once."""
+    layers = traces[0].model.index.architecture.layers if traces else 0
+    starts = [trace.layers_done() for trace in traces]
+    if (first := min(starts, default=layers)) == layers:
+        progress.say(f"{title}: cached.")
+        return
+    steps = [trace.run_from(start) for trace, start in zip(traces, starts, strict=True)]
+    for index in progress.track(title, range(first, layers), layers):
+        for start, step in zip(starts, steps, strict=True):
+            if index >= start:
+                next(step)
 
 
 def divergence(candidate: Trace, reference: Trace) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
+from m3q.checkpoint.range_cache import open_within
 from m3q.checkpoint.source import ADAPTER_WEIGHTS, Source, as_read_for, source_named_by
 from m3q.configs.budget import Cache
 from m3q.configs.evaluation import NO_REFERENCE
@@ -22,6 +23,7 @@ from m3q.models.model import Model
 from m3q.models.tokenizer import load_tokenizer
 
 _PROBED_WEIGHTS = 16
+_PROBE_BYTES = 1 << 28
 _NAME_IT = f"Name the original with --reference, or use --reference {NO_REFERENCE}."
 
 
@@ -85,6 +87,12 @@ class EvalModel:
     @cached_property
     def loaded(self) -> Model:
         return Model.load(self.source).as_served()
+
+    @contextmanager
+    def opened(self, capacity: int | None) -> Iterator[Model]:
+        """The weights, with no more than `capacity` bytes of a hub model on the disk at a time."""
+        with open_within(self.source, capacity) as checkpoint:
+            yield Model.of(checkpoint, self.source.adapter).as_served()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -190,7 +198,9 @@ def _with_adapter_of(candidate: EvalModel, named: EvalModel) -> EvalModel:
     if not (adapter / ADAPTER_WEIGHTS).is_file():
         return named
     adapted = EvalModel.of(named.source.with_adapter(adapter))
-    return adapted if _is_nearer(candidate.loaded, adapted.loaded, named.loaded) else named
+    with ExitStack() as stack:
+        models = [stack.enter_context(each.opened(_PROBE_BYTES)) for each in (candidate, adapted, named)]
+        return adapted if _is_nearer(*models) else named
 
 
 def _is_nearer(candidate: Model, adapted: Model, plain: Model) -> bool:

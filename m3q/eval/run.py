@@ -50,7 +50,7 @@ def evaluate(
     with WorkFolder.locked(folder):
         require_no_strangers(folder, stems)
         groups = [[each for each in candidates if each.reference is one] for one in references.values()] or [candidates]
-        kl_tasks = [_kl_task(group, evaluation, device) for group in groups if KL in evaluation.tasks]
+        kl_tasks = [_kl_task(group, evaluation, device, progress) for group in groups if KL in evaluation.tasks]
         exams = [_Exam.prepare(group, evaluation, device) for group in groups if evaluation.tasks != (KL,)]
         for group, task in zip(groups, kl_tasks, strict=False):
             notes += task.notes
@@ -84,10 +84,10 @@ def _require_consistent(evaluation: Evaluation, candidates: Sequence[Scored], pr
         require_own_card(each.model.source)
 
 
-def _kl_task(group: Sequence[Scored], evaluation: Evaluation, device: torch.device) -> KlTask:
+def _kl_task(group: Sequence[Scored], evaluation: Evaluation, device: torch.device, progress: Progress) -> KlTask:
     if not (reference := group[0].reference):
         raise InputError(f"{KL} compares two models. Name the original with --reference.")
-    return KlTask.prepare(evaluation, [each.model for each in group], reference.model, device)
+    return KlTask.prepare(evaluation, [each.model for each in group], reference.model, device, progress)
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,29 @@ def test_two_ranks_fetch_the_experts_once_between_them(hub, trained, tmp_path, m
     assert not cached_shards(tmp_path)
 
 
+@pytest.mark.parametrize("target", ["nvfp4", "mxfp4"])
+def test_capped_fp4_conversion_gives_the_same_bytes(hub, trained, tmp_path, target):
+    hub.publish(trained("m3"))
+    flags = "--calib", runs.windows_file(tmp_path), *SMALL, "--fresh"
+    capped = runs.convert(REPO, tmp_path / "capped", target, *flags, "--max-disk", f"{CAP}b")
+    assert weights(capped) == weights(runs.convert(trained("m3"), tmp_path / "local", target, *flags))
+    assert not cached_shards(tmp_path)
+
+
+def test_capped_kl_fetches_its_reference_once_and_gives_the_same_score(hub, trained, made, tmp_path):
+    hub.publish(trained("m3"))
+    flags, held = ("--limit", 2, "--seq-len", 50), []
+    hub.mishap = lambda *_: held.append(spooled_bytes(tmp_path))
+    capped = "--reference", REPO, "--max-disk", f"{CAP}b"
+    found = runs.evaluate(made("m3", "mixed"), tmp_path / "capped", "kl", *flags, *capped)
+    assert found["results"] == runs.evaluate(made("m3", "mixed"), tmp_path / "local", "kl", *flags)["results"]
+    assert 0 < max(held) <= CAP and not cached_shards(tmp_path) and not spooled_bytes(tmp_path)
+    assert hub.shard_bytes_sent < 1.3 * sum(path.stat().st_size for path in trained("m3").glob("*.safetensors"))
+
+    refused = runs.evaluate(made("m3", "mixed"), tmp_path / "both", "kl,needle", *capped, "--context", 300, status=2)
+    assert "would download all of" in str(refused) and not cached_shards(tmp_path)
+
+
 def test_any_reads_from_many_threads_give_the_files_bytes(hub, trained):
     hub.publish(trained("granite"))
     expected, generator = tiny.read(trained("granite")), random.Random(0)
@@ -153,7 +176,7 @@ def test_whole_download_survives_a_cut_and_then_works_offline(hub, trained, tmp_
     [
         ("owner/other", (), "a private model needs HF_TOKEN"),
         (f"{REPO}@v9", (), "has no revision v9"),
-        (REPO, ("--max-disk", "10kB"), "must hold the largest tensor"),
+        (REPO, ("--max-disk", "10kB"), "too little for the largest tensor"),
     ],
 )
 def test_refusals_come_before_any_weight_is_fetched(hub, trained, tmp_path, name, flags, words):

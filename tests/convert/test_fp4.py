@@ -158,6 +158,22 @@ def test_killed_tuning_goes_on_to_the_same_bytes(trained, tmp_path, monkeypatch)
     assert runs.contents(resumed.folder) == runs.contents(convert(trained("m2"), tmp_path / "unbroken", *flags).folder)
 
 
+def test_measurement_is_shared_with_quantize_and_other_targets(trained, tmp_path):
+    flags = "--calib", runs.windows_file(tmp_path), "--samples", 4
+    assert "Measuring" in runs.quantize(trained("m2"), tmp_path / "integer", "--samples", 4, cache=True).stderr
+    cached = convert(trained("m2"), tmp_path / "cached", "mxfp4", *flags)
+    fresh = convert(trained("m2"), tmp_path / "fresh", "mxfp4", *flags, "--fresh")
+    assert "Measuring" not in cached.stderr and "Measuring" in fresh.stderr
+    torch.testing.assert_close(tiny.read(cached.folder), tiny.read(fresh.folder), rtol=0, atol=0)
+
+
+def test_two_workers_write_what_one_does(trained, tmp_path):
+    flags = "nvfp4", *RTN, "--activations", "static", "--calib", runs.windows_file(tmp_path), "--samples", 4
+    one = convert(trained("m2"), tmp_path / "one", *flags)
+    two = convert(trained("m2"), tmp_path / "two", *flags, "--device", "auto", "--devices", "cpu,cpu")
+    torch.testing.assert_close(tiny.read(two.folder), tiny.read(one.folder), rtol=1e-4, atol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["nvfp4", "mxfp4"])
 def test_gpu_tuning_beats_plain_rounding(trained, tmp_path, target):

@@ -11,7 +11,7 @@ def _each_width_map_drawn_once(monkeypatch):
     draw = page.width_map
 
     def remembered(index):
-        key = str([index.widths(layer) for layer in index.architecture.moe_layers])
+        key = str([index.bit_widths(layer) for layer in index.architecture.moe_layers])
         if key not in _DRAWN:
             _DRAWN[key] = draw(index)
         return _DRAWN[key]

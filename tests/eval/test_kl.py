@@ -75,7 +75,7 @@ def test_several_checkpoints_share_the_references_pass_and_survive_an_interrupti
     first, second = made("m2", "mixed"), made("m2", "by layer")
     runs.evaluate(first, tmp_path / "out", "kl", *FLAGS, status=130)
     alone = runs.evaluate(first, tmp_path / "out", "kl", *FLAGS)
-    assert calls == [0, 1, 1, 0, 1, 0, 1]
+    assert calls == [0, 0, 0, 1, 1, 0, 1]  # the noise floor goes along with the reference
     both = runs.evaluate(first, tmp_path / "out", "kl", *FLAGS, second)
     assert len(calls) == 9 and both["results"] == alone["results"] != both["checkpoints"][1]["results"]
     assert "KL against size" in (tmp_path / "out" / "m3q-report.html").read_text()

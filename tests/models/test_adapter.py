@@ -109,6 +109,8 @@ def test_every_later_command_takes_the_merged_model_for_the_original(trained, ed
     runs.verify(found, "--source", trained("m3"))
     fp4 = [runs.convert(f, tmp_path / f"{f.name}-4", "mxfp4", "--effort", "rtn").folder for f in (found, expected)]
     torch.testing.assert_close(*map(tiny.read, fp4), rtol=0, atol=0)
+    direct = runs.convert(trained("m3"), tmp_path / "direct", "mxfp4", "--effort", "rtn", "--lora", adapter).folder
+    torch.testing.assert_close(tiny.read(direct), tiny.read(fp4[1]), rtol=0, atol=0)
     kls = [
         runs.evaluate(folder, tmp_path / "report", "kl", "--limit", 1, "--seq-len", 48, *flags)["results"]["kl"]["mean"]
         for folder, *flags in ([expected], [found], [found, "--reference", trained("m3")], [found, "--reference", twin])

@@ -14,7 +14,7 @@ import torch
 
 from m3q.checkpoint.writer import require_disk
 from m3q.configs.budget import Cache
-from m3q.configs.evaluation import NO_REFERENCE, Backend, Evaluation
+from m3q.configs.evaluation import KL, NO_REFERENCE, Backend, Evaluation
 from m3q.configs.progress import Progress
 from m3q.configs.stored import digest
 from m3q.configs.units import size_text
@@ -96,7 +96,13 @@ class Answerer:
                     "--backend torch goes ahead regardless."
                 )
         if waiting:
-            require_disk([(self.model.source.folder, self.model.source.missing_bytes())])
+            missing = self.model.source.missing_bytes()
+            if missing > (self.evaluation.max_disk or missing):
+                raise InputError(
+                    f"Only {KL} can keep to --max-disk. The other tasks would download all of {self.model.name}, "
+                    f"{size_text(missing)}. Run them apart, or on a server (--url, --reference-url)."
+                )
+            require_disk([(self.model.source.folder, missing)])
 
     def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
         if self.evaluation.fresh and self._is_under_test:
