@@ -140,7 +140,7 @@ def write_excerpt(model: Model, side_files: SideFiles, layers: int, folder: Path
 
 
 def _shortened(config: Mapping[str, Any], whole: int, layers: int) -> dict[str, Any]:
-    """Every list with an entry for each layer is cut."""
+    """Cut a config down to its first layers, with every list that has an entry for each."""
     found = dict(config)
     for key, value in config.items():
         if key in ("text_config", "sparse_attention_config") and isinstance(value, Mapping):
@@ -171,5 +171,8 @@ class Stopwatch:
         return time.monotonic() - self._started
 
     def seconds_with(self, more_layers: int) -> float:
-        """Each pass ends on a layer with experts, by when the kernels are compiled."""
+        """Extrapolate the time to more layers.
+
+        Each pass ends on a layer with experts, by when the kernels are compiled.
+        """
         return self.seconds + more_layers * sum(self._last_steps.values())

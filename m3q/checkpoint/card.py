@@ -33,7 +33,7 @@ def serve_command(folder: str, flags: Sequence[str]) -> str:
 
 
 def model_card(manifest: Manifest, serving: Serving, source_card: Path) -> str:
-    """`source_card` supplies the licence. The card does not name its own folder, which may be renamed or uploaded."""
+    """Write the card's text, with the licence of `source_card`. It does not name its folder, which may be renamed."""
     conversion, source, licence = manifest.conversion or {}, manifest.source, _licence_fields(source_card)
     is_hub_id = bool(source["revision"])
     name = source["name"] if is_hub_id else PurePath(source["name"]).name

@@ -24,7 +24,7 @@ class _Stopped(Exception):
 
 
 def stamp_of(path: Path) -> Stamp:
-    """What the file system changes whenever the file does. It is empty for a file that is gone."""
+    """Return the metadata that changes whenever the file does. It is empty for a file that is gone."""
     try:
         found = path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -50,7 +50,7 @@ def read_checksum(path: Path, stopped: threading.Event | None = None) -> str | N
 
 
 def cached_checksum(path: Path, stopped: threading.Event | None = None) -> str | None:
-    """A large file is read once, and known by its stamp from then on."""
+    """Checksum a file. A large one is read once, and known by its stamp from then on."""
     stamp = stamp_of(path)
     if not stamp or stamp[0] < LARGE_FILE_BYTES:
         return read_checksum(path)
@@ -91,7 +91,7 @@ class InputFiles:
 
     @contextmanager
     def hashing_in_background(self) -> Iterator[None]:
-        """In the order of the shards, so that a pass through the layers and this share the page cache."""
+        """Hash the files on a thread. It goes in shard order, to share the page cache with the first pass."""
         stopped = threading.Event()
 
         def hash_all() -> None:

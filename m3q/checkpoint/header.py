@@ -24,13 +24,13 @@ class StoredTensor:
     offset: int
 
     def part(self, first_element: int, shape: Shape) -> "StoredTensor":
-        """A run of this tensor's elements, as a tensor of its own."""
+        """Return a run of this tensor's elements, as a tensor of its own."""
         start = self.offset + first_element * DTYPES[self.spec.dtype].itemsize
         return replace(self, spec=TensorSpec(self.spec.dtype, shape), offset=start)
 
     @contextmanager
     def opened(self) -> Iterator[BufferedReader]:
-        """At the tensor's first byte."""
+        """Open the shard at the tensor's first byte."""
         with self.shard.open("rb") as file:
             file.seek(self.offset)
             yield file

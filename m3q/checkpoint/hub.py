@@ -49,7 +49,7 @@ class RemoteFile:
         return b"".join(chunks), sizes[0]
 
     def copy(self, start: int, end: int, target: BinaryIO, stopped: threading.Event) -> None:
-        """It outlasts about nine minutes without a network."""
+        """Download a range of bytes into a file, retrying for about nine minutes if the network fails."""
         target.writelines(chunk for chunk, _ in self._read(start, end, 12, stopped))
 
     def _read(self, start: int, end: int, attempts: int, stopped: threading.Event) -> Iterator[tuple[bytes, int]]:

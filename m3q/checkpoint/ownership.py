@@ -15,7 +15,7 @@ _NEVER_EDITED = (".safetensors", INDEX_FILE, MANIFEST_FILE, MEASUREMENT_FILE)  #
 
 
 def output_folder(source: str, given: Path | None, label: str) -> Path:
-    """`given`, or one in the current folder that is named after the source."""
+    """Return `given`, or else a folder in the current one that is named after the source."""
     place = user_path(source).resolve()
     folder = user_path(given) if given else Path(f"{place.name}-{label}")
     require_outside(folder, place)
@@ -44,7 +44,7 @@ def require_ancestors_spared(output: Path, folder: Path) -> None:
 
 
 def is_as_written(folder: Path, name: str, manifest: Manifest) -> bool:
-    """By reading the whole file. Scores that `eval` put in the card are m3q's own."""
+    """Whether the file still has its checksum. Scores that `eval` put in the card do not count as an edit."""
     path, written = folder / name, manifest.checksums.get(name)
     if not written or not path.is_file() or not is_own(path, folder):
         return False
@@ -54,13 +54,13 @@ def is_as_written(folder: Path, name: str, manifest: Manifest) -> bool:
 
 
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Those that are there, and are not what m3q wrote."""
+    """List the manifest's files that are there and no longer have their checksums."""
     present = (name for name in manifest.checksums if (folder / name).exists())
     return [name for name in present if not is_as_written(folder, name, manifest)]
 
 
 def users_files(folder: Path, new: Mapping[str, str | None]) -> list[str]:
-    """What publishing files with these checksums would replace or remove, and m3q cannot vouch for having written."""
+    """List the files that publishing would replace or remove, and that m3q cannot show that it wrote."""
     manifest = Manifest.of(folder)
     listed = set(manifest.files if manifest else ())
 
@@ -73,7 +73,7 @@ def users_files(folder: Path, new: Mapping[str, str | None]) -> list[str]:
 
 
 def require_replaceable(folder: Path, new: Mapping[str, str | None]) -> None:
-    """A manifest of version 1 cannot tell whether its files were edited, so those are set aside and not refused."""
+    """Refuse to replace edited files. A manifest of version 1 cannot tell, so its files are set aside instead."""
     manifest = Manifest.of(folder)
     unknown = manifest.files if manifest and not manifest.checksums else ()
     if names := [name for name in users_files(folder, new) if name not in unknown]:

@@ -60,7 +60,7 @@ class RangeCache:
 
     @contextmanager
     def opened(self, tensor: StoredTensor, offset: int) -> Iterator[BufferedReader]:
-        """`offset` is in the shard, and inside the tensor."""
+        """Open a tensor's cached bytes, fetching them if need be. `offset` is in the shard, and inside the tensor."""
         with self._changed:
             while tensor not in self._piece_of:
                 if self._make_room(tensor.spec.nbytes, sparing=set()):
@@ -153,7 +153,7 @@ class _RemoteCheckpoint(Checkpoint):
 
 @contextmanager
 def open_within(source: Source, capacity: int | None) -> Iterator[Checkpoint]:
-    """With no capacity, or with nothing to fetch, it is the whole checkpoint on the disk."""
+    """Open a source with at most `capacity` bytes of it on the disk. With None, download all of it."""
     if not capacity or source.is_complete():
         yield source.downloaded()
         return
@@ -189,14 +189,14 @@ def check_capacity(
 
 
 def clear_leftovers(source: Source) -> None:
-    """Of runs that were killed."""
+    """Delete the range caches of runs that were killed."""
     for left in (path for path in _home(source).glob("*") if path.is_dir()):
         with suppress(Timeout), FileLock(left.with_suffix(".lock"), timeout=0):
             shutil.rmtree(left, ignore_errors=True)
 
 
 def _home(source: Source) -> Path:
-    """Beside the model's snapshots, so on the disk that is meant for downloads."""
+    """Return the folder for range caches: beside the model's snapshots, on the disk meant for downloads."""
     return source.folder.parents[1] / _FOLDER
 
 

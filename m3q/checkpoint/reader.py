@@ -60,7 +60,7 @@ class Checkpoint:
         return read_tensor(self.tensors[name], device, index)
 
     def expect(self, names: Sequence[str]) -> None:
-        """These tensors are the next to be read. Only a checkpoint that is far away can use the hint."""
+        """Hint that these tensors are read next, so that a checkpoint on the hub can prefetch them."""
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart, wherever they lie, from the config, the tokenizer and the start of every tensor."""
@@ -93,7 +93,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def is_own(path: Path, folder: Path) -> bool:
-    """False if a link leads out of the checkpoint, to a file that might be private and end up in a published output."""
+    """Whether the path stays inside the checkpoint. A link out of it could put a private file in an output."""
     real, home = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
     if real.is_relative_to(home):  # .git/config may hold a token
         return real == home / path.relative_to(folder) or not any(
@@ -161,7 +161,7 @@ def are_equal(narrower: StoredTensor, other: StoredTensor) -> bool:
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's shard."""
+    """Map each tensor's name to its shard."""
     index = folder / INDEX_FILE
     shard_of = read_json(index, most_values=MAX_TENSORS).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):

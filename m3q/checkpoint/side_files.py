@@ -84,7 +84,7 @@ class SideFiles:
         return sum((self.folder / name).stat().st_size for name in self.kept)
 
     def contents(self) -> dict[str, Path | bytes]:
-        """By the name in the output."""
+        """Map each file's name in the output to its content."""
         copied = {new: self.folder / old for old, new in self.kept.items()}
         return {**copied, **{name: content for name, content in self.overrides.items() if content is not None}}
 
@@ -136,7 +136,7 @@ class SideFiles:
 
 
 def _belonging_in(folder: Path, *, is_draft: bool = False) -> Callable[[str], bool]:
-    """A test of the names that belong to the model in this folder."""
+    """Return a predicate for the file names that belong to the model in this folder."""
     code = _model_code(folder)
 
     def belongs(name: str) -> bool:
@@ -163,7 +163,7 @@ def _model_code(folder: Path) -> set[str]:
 
 
 def _is_draft(path: Path) -> bool:
-    """A folder with the weights of a model for speculative decoding. A trainer's checkpoint is none."""
+    """Whether the folder holds a draft model for speculative decoding, and not a trainer's checkpoint."""
     if not _can_enter(path) or not any(path.glob("*.safetensors")):
         return False
     config = {}

@@ -38,7 +38,10 @@ class Source:
 
     @classmethod
     def locate(cls, text: str, pinned_revision: str | None = None, *, only_descriptions: bool = False) -> "Source":
-        """For a hub id this fetches all but the weights, which is enough to refuse a model or its data."""
+        """Resolve a folder or hub id.
+
+        For a hub id it fetches all but the weights, enough to refuse a model or its data.
+        """
         path = user_path(text)
         if path.is_dir():
             return cls(str(path.resolve()), path.resolve())
@@ -55,7 +58,7 @@ class Source:
 
     @classmethod
     def cached(cls, repo: str, revision: str | None) -> "Source | None":
-        """What the hub's cache holds of a model, with no network."""
+        """Find a model in the hub's cache, with no network."""
         from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(repo, CONFIG_FILE, revision=revision) if _HUB_ID.fullmatch(repo) else None
@@ -71,7 +74,7 @@ class Source:
         return replace(self, adapter=folder and folder.resolve())
 
     def on_this_machine(self) -> "Source":
-        """For a source that another machine located."""
+        """Locate again a source that another machine located."""
         return Source.locate(self.name, self.revision).with_adapter(self.adapter)
 
     def fingerprint(self) -> str:
@@ -82,7 +85,7 @@ class Source:
         return digest(own, *(_file_digest(self.adapter / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)))
 
     def files(self) -> dict[str, Path]:
-        """Those that decide what the model computes, by name. For a hub id, its revision stands for its own."""
+        """List by name the files that decide what the model computes. For a hub id, the revision stands for them."""
         names = [] if self.revision else [*shard_names(self.folder), *settings_in(self.folder)]
         paths = {name: self.folder / name for name in names}
         if self.adapter:
@@ -100,7 +103,7 @@ class Source:
         return digest(self.revision, by_file)
 
     def describe(self) -> dict[str, Any]:
-        """For the manifest of what is made from it."""
+        """Return the `source` entry of a manifest."""
         merged = (
             {"adapter": str(self.adapter), "base_fingerprint": self.with_adapter(None).fingerprint()}
             if self.adapter
@@ -109,16 +112,16 @@ class Source:
         return {"name": self.name, "revision": self.revision, **merged}
 
     def is_complete(self) -> bool:
-        """False for a hub id whose shards are not all in the cache."""
+        """Whether every shard is on this machine."""
         return not self._absent_shards()
 
     def missing_bytes(self) -> int:
-        """What `download` has yet to fetch."""
+        """Count the bytes that `download` has yet to fetch."""
         headers = self._remote_headers(self._absent_shards()).values()
         return sum(tensor.spec.nbytes for header in headers for tensor in header.values())
 
     def described(self) -> Checkpoint:
-        """Of shards that are still on the hub, this fetches only the headers. Their tensors cannot be read."""
+        """Open the checkpoint, fetching only the headers of shards on the hub. Their tensors cannot be read."""
         if not (remote := self._remote_headers(self._absent_shards())):
             return Checkpoint.open(self.folder)
         return Checkpoint.open(self.folder, lambda shard: remote[shard] if shard in remote else read_header(shard))
@@ -167,7 +170,7 @@ def source_named_by(manifest: Manifest, locate: Callable[[str], Source] = Source
 
 
 def as_read_for(manifest: Manifest | None, source: Source) -> Source:
-    """With the adapter that the manifest names, if this is the very model that it was merged into."""
+    """Attach the adapter that the manifest names, if `source` is the model that it was merged into."""
     if not manifest or not (name := manifest.source.get("adapter")):
         return source
     if source.fingerprint() != manifest.source.get("base_fingerprint"):

@@ -120,5 +120,5 @@ def background_writer() -> Iterator[Callable[..., None]]:
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A host copy, for a job to write while the original changes."""
+    """Copy a tensor to the host, so that it can be written while the original changes."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor)

@@ -31,7 +31,7 @@ _LOCK, _CHECKSUMS = "lock", "checksums"
 
 @dataclass(frozen=True)
 class Identity:
-    """All that tells one run from another."""
+    """The settings and inputs of a run, which must be equal for it to resume."""
 
     settings: Mapping[str, Any]  # with the inputs, these decide the tensors
     inputs: InputFiles
@@ -39,7 +39,7 @@ class Identity:
     serving: Mapping[str, Any] | None = None
 
     def checksum(self) -> str:
-        """Of everything that is read. It waits until the inputs are hashed."""
+        """The checksum of all inputs. It waits until they are hashed."""
         return digest(self.inputs.checksums(), self.side_files and self.side_files.current().checksums())
 
 
@@ -76,14 +76,14 @@ class WorkFolder(Store):
                         output.rmdir()
 
     def locate(self, name: str) -> Source:
-        """A hub id means the revision that the unfinished run here began with, whatever the hub has gained since."""
+        """Resolve the source. A hub id is pinned to the revision that an unfinished run here began with."""
         earlier = self.load_record(_REVISIONS)["sources"] if self.has(_REVISIONS) else {}
         source = Source.locate(name, earlier.get(name))
         self._revisions[name] = source.revision
         return source
 
     def earlier_settings(self) -> dict[str, Any]:
-        """Those of the unfinished run that is here, if there is one."""
+        """Return the settings of the unfinished run in this folder, if there is one."""
         return self.load_record(_SETTINGS) if self.has(_SETTINGS) else {}
 
     def check_resume(self, run: Identity, overwrite: bool, progress: Progress) -> Manifest | None:
@@ -245,14 +245,14 @@ class WorkFolder(Store):
         return f"{changed[0]} has changed since" if changed else ""
 
     def _migrate_version_1(self) -> None:
-        """It kept no checksums, so its shards are taken as they are."""
+        """Adopt a work folder of version 1. It kept no checksums, so its shards are taken as they are."""
         if (self.folder / PLAN_FILE).exists():
             self.stage(PLAN_FILE, self.folder / PLAN_FILE, resumable=True)
         for path in self.staged.glob("*.safetensors"):
             self.note_staged(path.name, str(read_checksum(path)), resumable=True)
 
     def _recover_publishing(self) -> None:
-        """After a kill among the renames: finish them or, if a file has been damaged since, undo them."""
+        """Finish the renames of a killed run or, if a file has been damaged since, undo them."""
         record = self.load_record(_PUBLISHING) if self.has(_PUBLISHING) else {}
 
         def is_sound(name: str, checksum: str) -> bool:

@@ -88,7 +88,7 @@ def write_shard(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
 
 
 def index_of(folder: Path, shards: Sequence[str]) -> dict[str, Any]:
-    """From the shards' own headers, so that the two cannot disagree."""
+    """Build the safetensors index from the shards' own headers, so that the two cannot disagree."""
     tensors = {name: tensor for shard in shards for name, tensor in read_header(folder / shard).items()}
     return {
         "metadata": {"total_size": sum(tensor.spec.nbytes for tensor in tensors.values())},
@@ -147,7 +147,7 @@ class Shard:
 
 
 def require_disk(wanted: Sequence[tuple[Path, int]]) -> None:
-    """Each folder is to take that many more bytes. Folders on one disk add up."""
+    """Refuse unless each folder has room for that many more bytes. Folders on one disk add up."""
     by_disk: Counter[int] = Counter()
     for folder, size in wanted:
         by_disk[folder.stat().st_dev] += size
@@ -171,7 +171,7 @@ def clone(original: Path, twin: Path) -> bool:
 
 
 def hard_link(original: Path, twin: Path) -> bool:
-    """False if the file system cannot."""
+    """Hard-link a file. Returns False if the file system cannot."""
     try:
         twin.parent.mkdir(parents=True, exist_ok=True)
         twin.unlink(missing_ok=True)

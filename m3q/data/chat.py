@@ -74,7 +74,7 @@ class ChatTemplate:
         self.exists = bool(getattr(tokenizer, "chat_template", None))
 
     def render(self, chat: Chat) -> Rendered | None:
-        """None if there is no template, or it refuses this conversation or would drop a turn of it."""
+        """Render a conversation. None if there is no template, or it refuses this one or would drop a turn of it."""
         if not self.exists:
             return None
         messages, tools = chat.messages, chat.tools
@@ -151,7 +151,7 @@ def plain_text(chat: Chat) -> Rendered:
 
 
 def _marked(message: Message, index: int) -> Message:
-    """With a mark after its text, or else after the name of its last call."""
+    """Copy a message with a mark after its text, or else after the name of its last call."""
     mark, said = _END.format(index), message["content"].rstrip()
     if said:
         return message | {"content": said + mark + message["content"][len(said) :]}
@@ -168,7 +168,7 @@ def _thought(message: Message) -> str:
 
 
 def _without_stray_results(messages: list[Message]) -> list[Message]:
-    """A result whose call the log has lost becomes the user's turn: MiniMax's templates raise on it."""
+    """Turn a result whose call the log has lost into a user's turn: MiniMax's templates raise on it."""
     turns, has_called = [], False
     for message in messages:
         if message["role"] == "assistant":
@@ -178,7 +178,7 @@ def _without_stray_results(messages: list[Message]) -> list[Message]:
 
 
 def _tools_as_text(message: Message) -> Message:
-    """For a template that has no syntax for tools."""
+    """Write tool calls as plain text, for a template that has no syntax for them."""
     message = dict(message)
     calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.pop("tool_calls", [])]
     message["content"] = "\n".join(filter(None, [message["content"], *calls]))

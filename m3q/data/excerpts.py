@@ -76,7 +76,7 @@ class ChatTrimmer:
 
 
 def _starting_at(chat: Chat, start: int) -> Chat:
-    """Without the system prompt, the tools and the messages before `start`."""
+    """Drop the system prompt, the tools and the messages before `start`."""
     role = chat.messages[start]["role"]
     lead: list[Message] = [] if role == "user" else [{"role": "user", "content": "."}]
     if role == "tool":
@@ -108,7 +108,7 @@ def shortened(chat: Chat, chars: int) -> Chat:
 
 
 def _clipped(value: Any, chars: int) -> Any:
-    """Without the middle of any long text in it."""
+    """Cut the middle out of any long text."""
     if isinstance(value, str):
         return value if len(value) <= chars else value[: chars // 2] + value[-chars // 2 :]
     if len(str(value)) <= chars + _SHORT_CHARS:
@@ -119,7 +119,7 @@ def _clipped(value: Any, chars: int) -> Any:
 
 
 def _exchanges(roles: Sequence[str]) -> list[slice]:
-    """Each ends with a reply, but for the last one of a chat that ends without."""
+    """Split a chat into exchanges. Each ends with a reply, but for the last one of a chat that ends without."""
     ends = [index for index, role in enumerate(roles[:-1], 1) if role == "assistant"]
     return [slice(*bounds) for bounds in pairwise([0, *ends, len(roles)])]
 

@@ -242,7 +242,7 @@ def _wrapped_rows(value: Any) -> list[Any] | None:
 
 
 def _rows_of_columns(value: Any) -> list[Any] | None:
-    """A whole file may be one object of columns: numbered, as pandas writes them, or lists, as a tokenizer does."""
+    """Turn one object of columns into rows. They are numbered, as pandas writes them, or lists, as a tokenizer does."""
     if not isinstance(value, dict):
         return None
     columns: list[list[Any]] = []

@@ -105,7 +105,7 @@ def load_calibration(
 
 
 def locate(spec: str) -> Path | Dataset:
-    """A file, a folder or a dataset. What looks like a path is never looked for on the hub."""
+    """Resolve a file, a folder or a dataset. What looks like a path is never looked for on the hub."""
     path = user_path(spec)
     try:
         if spec and path.exists():

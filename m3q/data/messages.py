@@ -64,7 +64,7 @@ def literal(text: str) -> Any:
 
 
 def nested(value: Any, name: str, where: str) -> Any:
-    """A list or object, which a table holds as text."""
+    """Parse a list or object that a table holds as text."""
     if not isinstance(value, str):
         return value
     if (parsed := literal(value)) is None:
@@ -112,7 +112,7 @@ def read_messages(turns: Any, where: str) -> list[Message]:
 
 
 def _continues(last: Message, message: Message) -> bool:
-    """Some logs write one reply's reasoning, its text and each of its calls as messages of their own."""
+    """Whether a message continues the reply before it: some logs write reasoning, text and calls apart."""
     is_part = "tool_calls" in message or "tool_calls" in last or not last["content"]
     return last["role"] == message["role"] == "assistant" and is_part
 
@@ -245,7 +245,7 @@ def _xml_arguments(body: str) -> dict[str, Any]:
 
 
 def _values(text: str) -> list[Any]:
-    """One value, a list of them, or one on each line."""
+    """Parse one value, a list of them, or one on each line."""
     if (whole := literal(text)) is not None:
         return whole if isinstance(whole, list) else [whole]
     # Hermes' data spells some of the line ends around a call as \n.
@@ -254,7 +254,7 @@ def _values(text: str) -> list[Any]:
 
 
 def _with_results(message: Message) -> Iterator[Message]:
-    """A turn that starts with <tool_response> blocks is those results, and then whatever else it says."""
+    """Split a turn that starts with <tool_response> blocks into those results, and whatever else it says."""
     content = message["content"]
     if message["role"] not in ("user", "tool") or not content.lstrip().startswith("<tool_response>"):
         yield message
@@ -278,7 +278,7 @@ def read_tools(tools: Any, messages: list[Message], where: str) -> list[Any]:
 
 
 def _without_tool_section(prompt: str) -> str:
-    """That section also teaches another model's syntax for calls. The template writes its own."""
+    """Drop a system prompt's tool section, which teaches another model's syntax. The template writes its own."""
     first = prompt.index("<tools>")
     start = prompt.rfind("# Tools\n", 0, first)
     if start < 0:

@@ -33,7 +33,7 @@ def span_hashes(symbols: np.ndarray) -> np.ndarray:
 
 
 def row_symbols(row: Row) -> np.ndarray:
-    """What is the row's own, in a form that survives another file format, line width or letter case."""
+    """Normalize a row's own content, so that it survives another file format, line width or letter case."""
     if isinstance(row, Tokens):
         return row.ids[:_ROW_SYMBOLS].astype("<u4")
     if isinstance(row, Chat):
@@ -47,7 +47,7 @@ def row_symbols(row: Row) -> np.ndarray:
 
 
 def row_hashes(rows: Iterable[Row]) -> Iterator[np.ndarray]:
-    """Those of each row's spans. A row of a quarter of a span or more is padded to one."""
+    """Hash each row's spans. A row of a quarter of a span or more is padded to one."""
     for symbols in map(row_symbols, rows):
         if len(symbols) >= SPAN // 4:
             yield span_hashes(symbols if len(symbols) >= SPAN else np.pad(symbols, (0, SPAN - len(symbols))))
@@ -64,7 +64,7 @@ def opening(rows: Iterable[Row | None]) -> str:
 
 
 def window_hashes(windows: np.ndarray) -> Iterator[np.ndarray]:
-    """Those of the spans that occur once. What a text repeats is boilerplate, which held-out text has too."""
+    """Hash the spans that occur once. What a text repeats is boilerplate, which held-out text has too."""
     found, times = np.unique(np.concatenate([span_hashes(window) for window in windows]), return_counts=True)
     yield found[times == 1]
 

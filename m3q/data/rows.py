@@ -139,7 +139,7 @@ def _are_messages(value: Any) -> bool:
 
 
 def _is_address(value: dict[str, Any]) -> bool:
-    """A `from` or a `role` with nothing said is metadata."""
+    """Whether a `from` or a `role` is only metadata, because nothing is said beside it."""
     said = ("content", "value", "text", "tool_calls", "function_call", "arguments", "summary", "output", "parts")
     return not any(field_name(key) in said for key in value)
 

@@ -112,7 +112,7 @@ def row_chars(row: Row) -> int:
 
 
 def _trimmed(row: Row, chars: int) -> Row:
-    """As much of the row as about `chars` characters."""
+    """Cut a row down to about `chars` characters."""
     if isinstance(row, Tokens):
         return replace(row, ids=row.ids[: chars // CHARS_PER_TOKEN].copy())
     return replace(row, text=row.text[:chars]) if isinstance(row, Text) else shortened(row, chars)

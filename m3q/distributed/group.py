@@ -36,7 +36,7 @@ class ProcessGroup:
 
     @property
     def is_leader(self) -> bool:
-        """The leader alone reads and writes the output folder."""
+        """Whether this is rank 0, which alone reads and writes the output folder."""
         return self.rank == 0
 
     def on(self, device: torch.device) -> "ProcessGroup":
@@ -55,7 +55,7 @@ class ProcessGroup:
         return ranks
 
     def deal(self, loads: Sequence[int]) -> list[int]:
-        """This rank's items. They are dealt back and forth from the heaviest, so that ranks keep in step."""
+        """Return this rank's share of the items, balanced by load: dealt back and forth from the heaviest."""
         items = range(len(loads))
         if self.world_size == 1:
             return list(items)
@@ -66,7 +66,7 @@ class ProcessGroup:
         return [item for place, item in enumerate(order) if place % (2 * self.world_size) in seats]
 
     def rows(self, count: int, rank: int | None = None) -> slice:
-        """A rank's share of so many rows. The leader's is never empty."""
+        """Return a rank's contiguous share of `count` rows. Rank 0's is never empty."""
         rank = self.rank if rank is None else rank
         return slice(*(-(-count * bound // self.world_size) for bound in (rank, rank + 1)))
 
@@ -80,7 +80,7 @@ class ProcessGroup:
         return tensor
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Sum the tensor over all ranks, in place."""
         if self.world_size > 1:
             with self._together():
                 dist.all_reduce(tensor, group=self._group_for(tensor))
@@ -88,7 +88,7 @@ class ProcessGroup:
 
     @contextmanager
     def adding_to(self, tensor: torch.Tensor | None) -> Iterator[None]:
-        """Each rank adds its own terms to a tensor that all hold, and all end with the whole sum."""
+        """Let each rank add its own terms to a replicated tensor, and all-reduce it at the end."""
         if tensor is not None and not self.is_leader:
             tensor.zero_()
         yield
@@ -96,14 +96,14 @@ class ProcessGroup:
             self.all_reduce(tensor)
 
     def all_gather(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Each rank's tensor in turn. Their shapes may differ."""
+        """Yield each rank's tensor in turn. Their shapes may differ."""
         for rank, shape in enumerate(self.all_gather_object(tensor.shape)):
             with self._together():
                 held = tensor.contiguous() if rank == self.rank else tensor.new_empty(shape)
             yield self._broadcast(held, rank)
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Each rank's small value."""
+        """Gather a small picklable value from each rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
             with self._together():
@@ -111,7 +111,7 @@ class ProcessGroup:
         return values
 
     def broadcast_object(self, ask: Callable[[], T]) -> T:
-        """The leader's answer. The others do not ask."""
+        """Call `ask` on rank 0 only, and return its result on every rank."""
         values: list[Any] = [ask() if self.is_leader else None]
         if self.world_size > 1:
             with self._together():
@@ -124,7 +124,7 @@ class ProcessGroup:
         return self._broadcast(tensor if self.is_leader else torch.empty(shape, dtype=dtype, device=device), 0)
 
     def gather_tensors(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """For the leader, the host tensors of all ranks. Where names repeat, its own stand."""
+        """Gather all ranks' host tensors on rank 0. Where names repeat, rank 0's own are kept."""
         found = dict(tensors)
         listed = self.all_gather_object({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
         with self._together():

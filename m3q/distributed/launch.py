@@ -29,7 +29,7 @@ _LEAVING_SECONDS = 20  # NCCL may wait for a rank that is gone
 
 @contextmanager
 def heartbeat(store: Any, rank: int, size: int) -> Iterator[None]:
-    """It ends the process, since a thread that waits for the silent rank cannot be woken."""
+    """Watch the other ranks, and end the process if one goes silent. A thread that waits for it cannot be woken."""
     patience, stopped = _patience(), threading.Event()
     # Beats are counted, and not seconds, so that a whole job can be suspended and go on.
     allowed = {other: _FIRST_BEAT_BEATS for other in range(size) if other != rank}

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class SharedStore:
     def __init__(self, work: WorkFolder | None, ranks: ProcessGroup = ALONE) -> None:
-        """Only the leader has a folder."""
+        """`work` is None on every rank but 0."""
         self._work, self._ranks = work, ranks
 
     @property
@@ -24,7 +24,7 @@ class SharedStore:
         return self._work
 
     def ask(self, question: Callable[[WorkFolder], T]) -> T:
-        """It runs on the leader, and all ranks get the answer."""
+        """Call `question` with the work folder on rank 0, and broadcast the result."""
         return self._ranks.broadcast_object(lambda: question(self.work))
 
     def has(self, name: str) -> bool:

@@ -45,7 +45,10 @@ def owns_v1_results(model: EvalModel) -> bool:
 
 
 def first_day(model: EvalModel) -> date:
-    """When a model was first evaluated here. Some templates print the date, and tomorrow's prompts must be today's."""
+    """Return the day of a model's first evaluation here.
+
+    Some templates print the date, and tomorrow's prompts must be today's.
+    """
     return date.fromisoformat(_first_sight(model)["created"])
 
 
@@ -74,7 +77,7 @@ def _folder(**key: Any) -> Path:
 
 
 def _read_about(folder: Path) -> dict[str, Any]:
-    """Empty if the file is absent or damaged. A newer version is refused."""
+    """Read a cache folder's description: empty if it is absent or damaged. A newer version is refused."""
     try:
         content = read_json(folder / _ABOUT)
     except InputError:
@@ -131,7 +134,7 @@ def _line(key: str, answer: Any) -> bytes:
 
 
 def _lines(folder: Path) -> Iterator[list[Any]]:
-    """Those that have the form of a key and an answer."""
+    """Read the lines that have the form of a key and an answer."""
     with suppress(FileNotFoundError), (folder / _ANSWERS).open("rb") as file:
         for line in file:
             with suppress(ValueError):

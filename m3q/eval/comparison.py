@@ -128,7 +128,7 @@ def require_metric(metric: str, known: Collection[str]) -> None:
 
 
 def _is_named(key: str, given: str | None) -> bool:
-    """In full, or by its metric, its filter or its first word."""
+    """Whether `--metric` names the score: in full, or by its metric, its filter or its first word."""
     return given in (key, *key.split(","), key.split()[0])
 
 

@@ -103,11 +103,11 @@ class Conversation:
         return self.tokenizer(text, add_special_tokens=add_special_tokens and not has_bos, verbose=False)["input_ids"]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """With special tokens, since the thinking tags may be among them."""
+        """Decode with special tokens kept, since the thinking tags may be among them."""
         return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def prompt(self, text: str, settings: Mapping[str, Any], seed: int = 0) -> Prompt:
-        """`settings` are a task's `generation_kwargs`."""
+        """Render and tokenize a request. `settings` are a task's `generation_kwargs`."""
         tokens, stops = tuple(self.encode(text)), settings.get("until") or ()
         is_open = text.rstrip().endswith(tuple(opening for opening, _ in self.tags))
         answer_tokens = next((int(settings[key]) for key in _LIMIT_KEYS if settings.get(key)), ANSWER_TOKENS)
@@ -171,5 +171,5 @@ class Conversation:
 
 
 def _asks_for_a_turn(messages: Messages) -> bool:
-    """False for a plain prompt, and for a reply that the task begins for the model."""
+    """Whether the model starts a new turn: not so for a plain prompt, or a reply that the task begins."""
     return bool(messages) and messages[-1][0] != "assistant"

@@ -178,7 +178,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class _ProductsInF32(TorchFunctionMode):
-    """What BF16 hardware does, summing in F32 and rounding once, and ten times as fast as most CPUs' own way."""
+    """Emulates BF16 hardware, which sums in F32 and rounds once. It is ten times as fast as most CPUs' BF16."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") not in _PRODUCTS:

@@ -126,7 +126,7 @@ def _first(rows: Iterable[Row | None], chars: int) -> Iterator[Row]:
 
 
 def _gives_same_windows(path: Path, tokenizer: Any, vocab_size: int, calibration: Mapping[str, Any]) -> bool:
-    """For a manifest with no fingerprint: the text has a source's name and its rows, or gives its digest."""
+    """Whether the text was calibrated on, judged for an old manifest by a source's name and rows, or the digest."""
     samples, seq_len, counts = calibration["samples"], calibration["seq_len"], calibration.get("counts")
     if not 0 < samples * seq_len <= _MOST_REPLAYED_TOKENS:
         return False

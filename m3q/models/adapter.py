@@ -80,7 +80,7 @@ class AdapterConfig:
 
 @dataclass(frozen=True)
 class _Update:
-    """Of one weight as transformers has it, which may be fused, stacked or both."""
+    """An adapter's change to one weight as transformers has it, which may be fused, stacked or both."""
 
     pieces: Mapping[str, StoredTensor]
     scale: float
@@ -89,7 +89,7 @@ class _Update:
     parts: int  # 2 for gate and up as one
 
     def applied(self, weight: torch.Tensor, place: int, read: Callable[[StoredTensor], torch.Tensor]) -> torch.Tensor:
-        """To the member at `place`, in F32."""
+        """Apply the update to the member at `place`, in F32."""
         expert, part = divmod(place, self.parts)
         pieces = {name: read(tensor) for name, tensor in self.pieces.items()}
         if "whole" in pieces:
@@ -119,7 +119,7 @@ class Adapter:
         inventory: Inventory,
         specs: Mapping[str, TensorSpec],
     ) -> "Adapter":
-        """From its header alone. Every tensor must have a place in the model."""
+        """Read an adapter's header. Every tensor must have a place in the model."""
         config, experts = AdapterConfig.load(folder / ADAPTER_CONFIG), architecture.experts
         shapes = allowed_shapes(architecture) | {
             role: specs[name].shape for name, role in inventory.passthrough.items()
@@ -163,7 +163,7 @@ class Adapter:
         return any(member in self._updates for member in members_of(role, self._experts))
 
     def merged(self, role: Role, weight: torch.Tensor) -> torch.Tensor:
-        """In the weight's own type, as PEFT's merge leaves it."""
+        """Merge the adapter into a weight, and keep the weight's type, as PEFT does."""
         if not self.changes(role):
             return weight
         members = members_of(role, self._experts)

@@ -88,7 +88,7 @@ class ConfigSchema:
         return text
 
     def size(self, text: Config, name: str, default: int | None = None, least: int = 1) -> int:
-        """A field of a completed config, held to its limits."""
+        """Read a field of a completed config, and hold it to its limits."""
         value = size_field(text, self.key(name), default, least=least, limit=LIMITS.get(name, _MAX_WIDTH))
         if (whole := _PART_OF.get(name)) and value > self.size(text, whole, value):
             raise InputError(
@@ -132,13 +132,13 @@ class Architecture:
 
     @cached_property
     def other_shapes(self) -> dict[Role, Shape]:
-        """Every weight that the text model needs, routed experts apart."""
+        """The shape of every weight that the text model needs, routed experts apart."""
         table = (self.vocab_size, self.hidden_size)
         shapes: dict[Role, Shape] = {Role(Kind.EMBEDDING): table, Role(Kind.NORM, "final"): table[1:]}
         return shapes | ({} if self.tied_head else {Role(Kind.HEAD): table}) | dict(self.layer_shapes)
 
     def shapes(self) -> dict[Role, Shape]:
-        """Every weight that the text model needs, with gate, up and each expert on their own."""
+        """The shape of every weight that the text model needs, with gate, up and each expert on their own."""
         shapes = dict(self.other_shapes)
         for layer in self.moe_layers:
             for expert in range(self.experts):

@@ -45,7 +45,7 @@ class StoredWeight:
 
     @property
     def plain_name(self) -> str:
-        """Of the one tensor that holds it unquantized."""
+        """The name of the one tensor that holds the weight unquantized."""
         return self.tensors.get("weight", f"{self.module}.weight")
 
 
@@ -69,7 +69,7 @@ class Inventory:
         return next((candidate for candidate in candidates if candidate in self.weights), None)
 
     def left_out(self, activation_scales: Sequence[str], vision: Sequence[str] = ()) -> dict[str, str]:
-        """For a manifest: these tensors and the duplicates, with the reasons for dropping them."""
+        """Build a manifest's `left_out`: these tensors and the duplicates, with the reasons for dropping them."""
         reasons = {
             "scales for activations or caches, which the output does not round this way": activation_scales,
             "second copies, found equal to the first": list(self.duplicates),
@@ -150,7 +150,7 @@ def members_of(role: Role, experts: int) -> list[Role]:
 
 
 def allowed_shapes(architecture: Architecture) -> dict[Role, Shape]:
-    """A tied head may be stored as well."""
+    """Return the shapes of the weights that may be stored: the architecture's, and a tied head."""
     return architecture.shapes() | {Role(Kind.HEAD): (architecture.vocab_size, architecture.hidden_size)}
 
 
@@ -265,7 +265,7 @@ class ModelIndex:
         return holder and self.inventory.weights[holder]
 
     def method(self, role: Role) -> Method | None:
-        """What the tensors call for. None if they are missing or damaged."""
+        """Return the quantization method that a weight's tensors call for. None if they are missing or damaged."""
         if not (stored := self.stored(role)):
             return None
         return Method(stored.scheme, bool(INPUT_SUFFIXES & stored.activation_scales.keys()))
@@ -296,7 +296,7 @@ class ModelIndex:
         return self._per_expert_weight(8 * sum(map(self.bytes_of, self.experts)))
 
     def bit_widths(self, layer: int) -> dict[str, list[int]]:
-        """As a manifest lists them. A damaged matrix has 0."""
+        """List a layer's bit widths as a manifest does. A damaged matrix has 0."""
         numbers = range(self.architecture.experts)
         found = ([self.stored(Role(Kind.EXPERT, part, layer, n)) for n in numbers] for part in (GATE, DOWN))
         gate_up, down = ([self.bits(stored) if stored else 0 for stored in column] for column in found)

@@ -33,7 +33,10 @@ class Indexer:
     def select(
         self, weights: Mapping[str, torch.Tensor], inputs: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
     ) -> "Selection":
-        """`inputs` are the attention's, `[tokens, hidden]`, and the angles are `[tokens, rotated channels]`."""
+        """Project the indexer's queries and keys.
+
+        `inputs` are the attention's, `[tokens, hidden]`, and the angles are `[tokens, rotated channels]`.
+        """
 
         def heads(part: str) -> torch.Tensor:
             raw = (inputs @ weights[part].T).unflatten(1, (-1, self.head_size)).transpose(0, 1)
@@ -53,7 +56,7 @@ class Selection:
     keys: torch.Tensor  # [1, tokens, size]
 
     def visible(self, rows: slice, keys: torch.Tensor) -> torch.Tensor:
-        """`[heads, rows, keys]`, for these rows' queries, which are the last tokens of `keys`."""
+        """Return the attention mask, `[heads, rows, keys]`, for these rows' queries: the last tokens of `keys`."""
         queries, length, size = self.queries[:, rows], keys.shape[1], self.indexer.block_size
         positions = torch.arange(length, device=keys.device)
         own = positions[-queries.shape[1] :, None]

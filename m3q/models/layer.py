@@ -153,7 +153,7 @@ class Layer:
         return hidden
 
     def batches(self, hidden: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Of this rank's windows."""
+        """Split this rank's windows into batches."""
         own = self.ranks.own(hidden)
         return own.split(max(_BATCH_TOKENS // hidden.shape[1], 1)) if len(own) else ()
 
@@ -167,7 +167,7 @@ class Layer:
         return output, Dispatch(inputs, choices, weights * gain, experts)
 
     def run_without_experts(self, hidden: torch.Tensor) -> Dispatch | None:
-        """`run_batch` over all windows, with the output written over `hidden`. Each rank runs its share of them."""
+        """Apply `run_batch` to all windows, with the output written over `hidden`. Each rank runs its share."""
         inputs = torch.empty_like(hidden) if self.has_experts else hidden
         routing, first = [], 0
         for batch, batch_inputs in zip(self.batches(hidden), self.batches(inputs), strict=True):
@@ -187,7 +187,7 @@ class Layer:
         return Dispatch(self.ranks.all_gather_rows(inputs).flatten(0, 1), choices, weights, self.architecture.experts)
 
     def own_experts(self, dispatch: Dispatch | None) -> list[int]:
-        """Those that this rank is to read and run."""
+        """List the experts that this rank is to read and run."""
         unknown = [0] * (self.architecture.experts if self.has_experts else 0)
         return self.ranks.deal(dispatch.token_counts() if dispatch else unknown)
 
@@ -214,7 +214,7 @@ class Layer:
         return Expert(*(self.model.weight(role, self.device).to(self.dtype) for role in roles))
 
     def experts(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[int, Expert]]:
-        """All of them, unless some are named."""
+        """Read the experts one at a time: all of them, unless some are named."""
         if numbers is None:
             numbers = range(self.architecture.experts if self.has_experts else 0)
         if self.device.type == "cpu":

@@ -44,7 +44,7 @@ class _Size(NamedTuple):
 
 
 def require_plausible(weight: torch.Tensor, peak: float, role: Role, name: str) -> None:
-    """For a weight that has been decoded whole, and whose largest magnitude is `peak`."""
+    """Refuse a weight of an absurd size. It has been decoded whole, and its largest magnitude is `peak`."""
     if role.kind is Kind.ROUTER and role.part == "bias":  # only differences count, and a huge one disables an expert
         return
     if weight.ndim > 1 and peak > _LARGEST_TYPICAL:
@@ -59,7 +59,7 @@ def require_plausible(weight: torch.Tensor, peak: float, role: Role, name: str) 
 
 
 def sampled_faults(checkpoint: Checkpoint, inventory: Inventory, experts: int) -> list[str]:
-    """From a sample of every matrix that is on this machine. NaN is left to the checks that read whole tensors."""
+    """Find absurd weights in a sample of every local matrix. NaN is left to the checks that read whole tensors."""
     with ThreadPoolExecutor(_READERS) as pool:
         batches = pool.map(partial(_sizes, checkpoint, experts), _batches(checkpoint, inventory))
         sizes = sorted((size for batch in batches for size in batch), key=lambda size: size.name)
@@ -88,7 +88,7 @@ def _absurd(name: str, typical: float) -> str:
 
 
 def _batches(checkpoint: Checkpoint, inventory: Inventory) -> Iterator[list[tuple[Role, StoredWeight]]]:
-    """Of matrices that are stored alike, and so can be decoded as one."""
+    """Group the matrices that are stored alike, and so can be decoded as one."""
     tensors, is_here = checkpoint.tensors, cache(Path.exists)
     weights = list(inventory.weights.items())
     for name, role in inventory.passthrough.items():
@@ -110,7 +110,7 @@ def _batches(checkpoint: Checkpoint, inventory: Inventory) -> Iterator[list[tupl
 
 
 def _sizes(checkpoint: Checkpoint, experts: int, batch: list[tuple[Role, StoredWeight]]) -> list[_Size]:
-    """One for each matrix inside each weight, since a stack of experts may have a single bad one."""
+    """Estimate the typical magnitude of each matrix in each weight: a stack of experts may have a single bad one."""
     role, first = batch[0]
     members = members_of(role, experts)
     rows, columns = math.prod(first.shape[:-1]), first.shape[-1]

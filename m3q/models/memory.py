@@ -37,7 +37,7 @@ class Layout:
 
     @classmethod
     def choose(cls, build: Build, count: int, has_plugin: bool) -> "Layout":
-        """As much tensor parallelism as the shapes allow, and a pipeline for the rest."""
+        """Take as much tensor parallelism as the shapes allow, and a pipeline for the rest."""
         architecture = build.model.architecture
         heads, kv_heads, shapes = architecture.heads, architecture.kv_heads, architecture.layer_shapes
         split = {
@@ -63,7 +63,7 @@ class Layout:
         return options + ([("--enable-expert-parallel",)] if self.keeps_experts_whole else [])
 
     def stages(self, layers: int) -> list[range]:
-        """vLLM's own rule: spare layers go to the stages before the last, from the back."""
+        """Split the layers by vLLM's rule: spare ones go to the stages before the last, from the back."""
         each, spare = divmod(layers, self.pipeline)
         counts = (each + (self.pipeline - 1 - spare <= stage < self.pipeline - 1) for stage in range(self.pipeline))
         return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
@@ -71,7 +71,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Load:
-    """What is to be served."""
+    """The workload to be served."""
 
     context: int
     concurrency: int
@@ -81,7 +81,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Share:
-    """Of one GPU."""
+    """How one GPU's memory is spent."""
 
     weights_bytes: int
     kv_cache_bytes: int
@@ -98,14 +98,14 @@ def fullest_share(build: Build, layout: Layout, load: Load, usable_bytes: float)
 
 
 def token_numbers(build: Build, layout: Layout, layers: range) -> tuple[int, int]:
-    """What a token leaves in one GPU's two caches. Key heads are split, and the indexer's one head is repeated."""
+    """Count the numbers that a token adds to one GPU's two caches. Key heads are split; the indexer's is repeated."""
     architecture = build.model.architecture
     numbers = [architecture.cached_numbers(layer) for layer in layers]
     return sum(kv for kv, _ in numbers) // min(layout.tensor, architecture.kv_heads), sum(index for _, index in numbers)
 
 
 def stage_shares(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Iterator[Share]:
-    """Of one GPU in each stage of the pipeline."""
+    """Yield the memory of one GPU in each stage of the pipeline."""
     architecture = build.model.architecture
     block = architecture.indexer.block_size if architecture.indexer else _DEFAULT_BLOCK
     tokens = (load.concurrency * -(-load.context // block) + 1) * block  # vLLM keeps one block empty

@@ -54,7 +54,7 @@ class Model:
 
     @classmethod
     def load(cls, source: Source) -> "Model":
-        """This is what downloads the weights."""
+        """Open a source, downloading its weights if they are on the hub."""
         family_of(read_config(source.folder))  # an unknown model is refused before its download
         return cls.of(source.downloaded(), source.adapter)
 
@@ -80,7 +80,7 @@ class Model:
         return quantization_section(with_side_file(self.checkpoint.config, self.checkpoint.folder))
 
     def names(self, role: Role) -> tuple[str, str]:
-        """By which a config may list a matrix: the official name, and the checkpoint's own."""
+        """List the names by which a config may refer to a matrix: the official one, and the checkpoint's own."""
         return self._served_family.name_of(role), self.stored(role).module
 
     @cached_property
@@ -88,7 +88,7 @@ class Model:
         return served_family(self.checkpoint.config)
 
     def input_rounding(self, role: Role, device: torch.device = CPU) -> Rounding | None:
-        """What a server does to the inputs of a matrix, or of a layer's stack of experts. None unless `is_served`."""
+        """Return how a server rounds the inputs of a matrix, or of a layer's experts. None unless `is_served`."""
         if not self.is_served:
             return None
         members = members_of(role, self.architecture.experts)
@@ -136,7 +136,7 @@ class Model:
         return {suffix: self.checkpoint.read(name, device, index=index) for suffix, name in stored.tensors.items()}
 
     def unquantized(self, role: Role) -> Entry:
-        """For an output: the weight in the type that it is stored in, or in BF16 if it has to be decoded."""
+        """Lay out a weight for an output: in the type that it is stored in, or in BF16 if it has to be decoded."""
         stored = self.stored(members_of(role, self.architecture.experts)[0])
         dtype = self.checkpoint.tensors[stored.tensors["weight"]].spec.dtype if stored.scheme == PLAIN else "BF16"
         return Entry(TensorSpec(dtype, self.shape(role)), lambda: self.weight(role).to(DTYPES[dtype]))
@@ -154,12 +154,12 @@ class Model:
         return stored.module if stored else self.family.name_of(role)
 
     def passthrough_tensor(self, name: str) -> torch.Tensor:
-        """A vision or draft tensor, in the type that it is stored in."""
+        """Read a vision or draft tensor, in the type that it is stored in."""
         tensor = self._adapted(self.inventory.passthrough[name], self.checkpoint.read(name))
         return require_finite(tensor, name) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
 
     def passthrough_entry(self, name: str) -> Entry:
-        """For an output. It is a plain copy unless the adapter changes it."""
+        """Lay out a vision or draft tensor for an output: a plain copy, unless the adapter changes it."""
         tensor, is_changed = (
             self.checkpoint.tensors[name],
             self.adapter and self.adapter.changes(self.inventory.passthrough[name]),
@@ -167,7 +167,10 @@ class Model:
         return Entry(tensor.spec, lambda: self.passthrough_tensor(name)) if is_changed else Entry.copy_of(tensor)
 
     def expect(self, layers: Sequence[int | None], experts: Collection[int]) -> None:
-        """These layers are the next to be read, and of their experts only these. None is all outside the layers."""
+        """Prefetch these layers, and of their experts only these.
+
+        The layer None is all that lies outside the layers.
+        """
         wanted = {None, *experts}
         by_layer = self._tensors_by_layer
         self.checkpoint.expect(
@@ -176,7 +179,7 @@ class Model:
 
     @cached_property
     def _tensors_by_layer(self) -> dict[int | None, list[tuple[str, int | None]]]:
-        """Each with its expert, in the order of the shards."""
+        """Each layer's tensor names with their experts, in the order of the shards."""
         roles = {name: role for role, stored in self.inventory.weights.items() for name in stored.tensors.values()}
         roles |= self.inventory.passthrough
         tensors, found = self.checkpoint.tensors, defaultdict(list)

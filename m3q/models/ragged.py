@@ -30,7 +30,7 @@ class History:
         self._buffers: dict[int, list[torch.Tensor]] = {}
 
     def extended(self, layer: int, position: int, new: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Each of `new`, `[heads, tokens, size]`, after the `position` tokens that came before it."""
+        """Append each of `new`, `[heads, tokens, size]`, to the `position` tokens before it, and return the whole."""
         end, buffers = position + new[0].shape[1], self._buffers.get(layer, [])
         if not buffers or buffers[0].shape[1] < end:
             grown = [part.new_empty(len(part), end + _GROWTH, part.shape[2]) for part in new]
@@ -66,7 +66,10 @@ def attend(
     selection: Selection | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """To transformers each token is a window of its own, so the operands are `[tokens, heads, 1, size]`."""
+    """Attend within each sequence.
+
+    To transformers each token is a window of its own, so the operands are `[tokens, heads, 1, size]`.
+    """
     queries, *new = (part[:, :, 0].transpose(0, 1) for part in (query, key, value))
     new += [selection.keys] if selection else []
     outputs = torch.empty_like(queries)

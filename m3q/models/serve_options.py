@@ -47,7 +47,7 @@ class Served:
         return cls(Build.stored(index), has_plugin, bool(index.vision_tensors), exact_cache)
 
     def share(self, budget: ServingBudget, gpus: Gpus) -> Share | None:
-        """Of the fullest GPU, if the size of their memory is known."""
+        """The memory of the fullest GPU, if the cards' size is known."""
         if gpus.each_bytes is None:
             return None
         load = Load(budget.context or 1, budget.concurrency or 1, budget.caches, self.has_tower)

@@ -38,7 +38,7 @@ def planned_scheme(plan: Plan, role: Role) -> Scheme:
 
 
 def dense_schemes(architecture: Architecture, plan: Plan) -> dict[Role, Scheme]:
-    """Of the matrices that the plan quantizes, routed experts apart."""
+    """Return the schemes of the matrices that the plan quantizes, routed experts apart."""
     return {role: scheme for role in architecture.layer_shapes if (scheme := planned_scheme(plan, role)) != PLAIN}
 
 
@@ -116,13 +116,13 @@ class Build:
 
     @classmethod
     def source(cls, model: Blueprint) -> "Build":
-        """As it is before m3q rounds it."""
+        """The model as published, before m3q rounds it."""
         experts, dense = model.source_schemes
         return cls.uniform(model, experts, dict.fromkeys(DENSE_KINDS, dense))
 
     @classmethod
     def stored(cls, index: ModelIndex) -> "Build":
-        """For a sound checkpoint."""
+        """The model as a sound checkpoint stores it."""
         architecture, bits = index.architecture, Counter[Any]()
         for role, weight in index.inventory.weights.items():
             bits[role.layer] += index.bits(weight) * math.prod(weight.shape) * (role.kind is Kind.EXPERT)
@@ -155,7 +155,7 @@ class Build:
         )
 
     def weight_bytes(self, role: Role, in_file: bool = True) -> float:
-        """Of anything but a routed expert."""
+        """The size of any weight but a routed expert's."""
         shape, scheme = self.model.architecture.other_shapes[role], self.others.get(role, PLAIN)
         count = math.prod(shape)
         if scheme != PLAIN:
@@ -166,14 +166,14 @@ class Build:
 
     @property
     def total_bytes(self) -> int:
-        """Of the tensors. The shards' headers add about 130 bytes for each."""
+        """The size of all tensors. The shards' headers add about 130 bytes for each."""
         others = sum(map(self.weight_bytes, self.model.architecture.other_shapes))
         tower = self.model.tower_numbers * self.model.plain_bytes
         return round(others + tower + self.model.unforeseen_bytes + sum(map(self.expert_bytes, self.layer_bits)))
 
 
 def _bytes(shape: Shape, scheme: Scheme, bits: float, in_file: bool) -> float:
-    """Of a matrix at a mean bit width, which may lie between those of the format."""
+    """The size of a matrix at a mean bit width, which may lie between those of the format."""
     narrowest, *_, widest = scheme.format.bit_widths * 2
     least, most = (_exact_bytes(shape, replace(scheme, bits=each), in_file) for each in (narrowest, widest))
     if narrowest == widest:

@@ -67,7 +67,7 @@ class Skeleton:
 
 
 def _plain_attention(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy. For an attention that it lacks, transformers would fetch a kernel from the hub and run it."""
+    """Copy a config without its choice of attention: transformers would run an unknown one from the hub."""
     return {
         key: _plain_attention(value) if isinstance(value, dict) else copy.deepcopy(value)
         for key, value in config.items()
@@ -81,7 +81,7 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 
 
 class StreamedModel:
-    """For unpadded windows of one length. It is differentiable, which `RaggedModel` is not."""
+    """Runs a model a layer at a time, on unpadded windows of one length. Unlike `RaggedModel`, it is differentiable."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class StreamedModel:
         return hidden
 
     def layer(self, index: int, then: int | None = None) -> Layer:
-        """`then` is the layer that will be asked for next, if not the one after."""
+        """Load a layer, and prefetch `then`, which by default is the one after."""
 
         def arguments(first: int, count: int) -> dict[str, Any]:
             return self._layer_arguments(count)[index]

@@ -41,7 +41,7 @@ def adapter_overrides(source: Source) -> Overrides:
 
 
 def tokenizer_overrides(source: Source) -> Overrides:
-    """`adapter_overrides`, and whatever else makes vLLM and transformers tokenize as `load_tokenizer` does."""
+    """Return the files that make vLLM and transformers tokenize as `load_tokenizer` does, with any adapter's."""
     base = _read(source.folder)
     return _changes(base, _with_plain_class(_adapted(base, source)))
 
@@ -81,7 +81,7 @@ def _template(files: Files) -> Any:
 
 
 def _settings(files: Files) -> dict[str, Any]:
-    """As transformers reads them: special_tokens_map.json counts only beside an older config."""
+    """Read the settings as transformers does: special_tokens_map.json counts only beside an older config."""
     config = _json(files, _CONFIG)
     special = _json(files, _SPECIAL_TOKENS)
     return special | config if "added_tokens_decoder" in config else config | special

@@ -75,7 +75,7 @@ class _OneLayerModel(nn.Module):
 
 
 def tune_layer(task: LayerTask, hidden: torch.Tensor, reference: torch.Tensor, steps: int) -> LayerReport:
-    """`hidden` comes from the quantized layers and `reference`, on the host, from the source's. Both advance."""
+    """Tune a layer with auto-round, and advance `hidden` (the quantized model's) and `reference` (the source's)."""
     layer, block = task.layer, UnfusedLayer(task.layer)
     schemes = task.dense_schemes
     for number in range(len(block.down)):

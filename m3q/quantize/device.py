@@ -23,7 +23,7 @@ _TRITON_KERNELS = "m3q.kernels.tuning_triton"
 
 
 def choose_device(name: str, earlier_type: str | None, progress: Progress) -> torch.device:
-    """`earlier_type` is that of an unfinished run in the output folder."""
+    """Resolve `--device`. `earlier_type` is that of an unfinished run in the output folder."""
     if name == "auto" and earlier_type == "cuda" and not torch.cuda.is_available():
         raise InputError("The unfinished run here used a GPU, and none is visible now. Check the driver.")
     device = named_device(name)
@@ -48,7 +48,7 @@ def named_device(name: str) -> torch.device:
 
 
 def require_visible(name: str) -> torch.device:
-    """It takes none of the device's memory."""
+    """Refuse a device that is absent, without taking any of its memory."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, _, number = name.partition(":")
@@ -65,7 +65,7 @@ def require_visible(name: str) -> torch.device:
 
 
 def usable_memory(device: torch.device, cap: int | None) -> int:
-    """What this process may take of the device, within `--max-memory`."""
+    """Return the bytes that this process may take on the device, within `--max-memory`."""
     if device.type == "cpu":
         return min(psutil.virtual_memory().available, cap or sys.maxsize)
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
@@ -74,7 +74,7 @@ def usable_memory(device: torch.device, cap: int | None) -> int:
 
 @contextmanager
 def limited_memory(device: torch.device, cap: int | None) -> Iterator[None]:
-    """On a GPU the cap is hard: going over it is an out-of-memory error."""
+    """Enforce `--max-memory`. On a GPU, going over it is an out-of-memory error."""
     with ExitStack() as stack:
         if cap and device.type == "cuda":
             share = usable_memory(device, cap) / torch.cuda.get_device_properties(device).total_memory

@@ -45,7 +45,7 @@ class LayerTask:
 
     @property
     def dense_schemes(self) -> dict[Role, Scheme]:
-        """Of the other matrices that are to be rounded."""
+        """The schemes of the layer's other matrices that are to be rounded."""
         return {role: scheme for role in self.layer.dense_linears if (scheme := self.scheme_of(role)) != PLAIN}
 
     def apply_expert(self, hidden: torch.Tensor, dispatch: Dispatch, number: int, rounded: Expert) -> None:
@@ -62,7 +62,7 @@ class LayerReport:
     errors: dict[int, dict[str, float]] = field(default_factory=dict)  # for each expert that this rank rounded
 
     def gathered(self, ranks: ProcessGroup) -> dict[str, Any]:
-        """A list for each field that the engine filled, with an entry for each expert."""
+        """Gather the ranks' reports: a list for each field that the engine filled, with an entry for each expert."""
         errors = {number: entry for share in ranks.all_gather_object(self.errors) for number, entry in share.items()}
         columns = {name: [errors[number][name] for number in sorted(errors)] for name in errors.get(0, ())}
         return ({"tokens": self.tokens} if self.tokens else {}) | columns
@@ -88,7 +88,7 @@ class Groups:
     def map(
         self, work: Callable[[Sequence[Item]], list[Result]], items: Iterator[Item]
     ) -> Iterator[tuple[Item, Result]]:
-        """`work` must be safe to repeat."""
+        """Apply `work` to batches of experts. It must be safe to repeat: running out of memory halves the batch."""
         waiting: list[Item] = []
         while waiting := [*waiting, *islice(items, max(self.size - len(waiting), 0))]:
             if results := self._attempt(work, waiting[: self.size]):
@@ -110,7 +110,7 @@ class Groups:
 
 
 def round_layer(task: LayerTask, hidden: torch.Tensor | None, kernels: ModuleType) -> LayerReport:
-    """`hidden` plays no part in the rounding. It advances through the rounded layer, for the task to watch."""
+    """Round a layer to nearest. `hidden` plays no part, but advances through it for the task to watch."""
     layer, report = task.layer, LayerReport()
     for role, scheme in task.dense_schemes.items():
         task.emit(role, _round_to_nearest(layer.dense_linears[role].get_parameter("weight"), scheme, kernels))
@@ -137,7 +137,7 @@ def tune_layer(
     kernels: ModuleType,
     groups: Groups,
 ) -> LayerReport:
-    """`hidden` comes from the quantized layers and `reference`, on the host, from the source's. Both advance."""
+    """Tune a layer, and advance `hidden` (the quantized model's) and `reference` (the source's, on the host)."""
     layer = task.layer
     if output_hessian is None:
         output_hessian = torch.eye(hidden.shape[-1], device=layer.device)

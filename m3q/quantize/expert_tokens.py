@@ -37,7 +37,7 @@ class ExpertTokens:
 
     @property
     def seed(self) -> int:
-        """It is the expert's own."""
+        """The seed of this expert's own generator."""
         return self.generator.initial_seed()
 
     @property
@@ -49,6 +49,6 @@ class ExpertTokens:
         return slice(self.fitted, None)
 
     def batches(self, steps: int, size: int) -> torch.Tensor:
-        """`[steps, size]` positions in `tokens`, drawn by token_weights so that a batch needs no weights."""
+        """Draw `[steps, size]` positions in `tokens`, in proportion to `token_weights`, so a batch needs no weights."""
         odds = self.token_weights[self.fit, 0]
         return torch.multinomial(odds, steps * size, replacement=True, generator=self.generator).view(steps, size)

@@ -119,7 +119,7 @@ class ExpertTuner:
     def _round_gate_up(
         self, jobs: Sequence[ExpertJob], damping: Damping = NO_DAMPING
     ) -> tuple[Rounding, list[torch.Tensor]]:
-        """Also returns the source's activations, which later steps aim at."""
+        """Run LDLQ on gate+up. Also returns the source's activations, which later steps aim at."""
         hessians, output_hessians, intermediates = [], [], []
         for source, sample, *_ in jobs:
             inputs, root = self._inputs[sample.tokens], sample.token_weights.sqrt().to(self._inputs.dtype)
@@ -171,7 +171,7 @@ class ExpertTuner:
     def _descend(
         self, jobs: Sequence[ExpertJob], gate_up: Rounding, down: Rounding, intermediates: Sequence[torch.Tensor]
     ) -> list[TunedExpert]:
-        """Each expert keeps the descent's result only if its held-out tokens gain."""
+        """Run sign descent. Each expert keeps the result only if its held-out tokens gain."""
         if not isinstance(gate_up.quantizer, FusedQuantizer):
             return [self._judged(job, gate_up.result(n), down.result(n)) for n, job in enumerate(jobs)]
         steps, samples = self._tuning.steps_on(self._inputs.device.type), [job.sample for job in jobs]
@@ -210,7 +210,7 @@ class ExpertTuner:
 
 
 def _source_outputs(job: ExpertJob, intermediate: torch.Tensor, batches: torch.Tensor) -> torch.Tensor:
-    """A row for each token of the sample, filled only where the batches or the judging will read it."""
+    """Compute the source's output for the sample's tokens, only in the rows that will be read."""
     held_out = torch.arange(job.sample.fitted, len(intermediate), device=intermediate.device)
     needed = torch.cat([batches.unique(), held_out])
     return intermediate.new_empty(len(intermediate), len(job.source.down)).index_copy_(

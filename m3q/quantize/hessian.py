@@ -11,7 +11,7 @@ _STRIP = 256  # a CPU computes only the strips on and above a symmetric matrix's
 
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left.T @ right` in F32: moments summed in BF16 are not positive definite."""
+    """Compute `left.T @ right` in F32: Hessians summed in BF16 are not positive definite."""
     if left.is_cuda and left.dtype == torch.bfloat16:
         return torch.mm(left.T, right, out_dtype=torch.float32)
     return left.T.float() @ right.float()
@@ -41,7 +41,7 @@ def mean_diagonal(hessian: torch.Tensor) -> torch.Tensor:
 
 
 def damped(hessian: torch.Tensor, damping: float) -> torch.Tensor:
-    """Scaled to a mean diagonal of one, and pulled toward the identity: other text has other hessians."""
+    """Scale to a mean diagonal of one, and add `damping` to the diagonal: other text has other Hessians."""
     result = hessian / mean_diagonal(hessian)
     # The proportional part covers rounding errors between very large channels.
     result.diagonal().mul_(1.01).add_(damping)
@@ -49,7 +49,7 @@ def damped(hessian: torch.Tensor, damping: float) -> torch.Tensor:
 
 
 def with_extra_damping(hessian: torch.Tensor, damping: float) -> torch.Tensor:
-    """For a Hessian that is damped already. With no more to add, it is returned as it is."""
+    """Damp again a Hessian that is damped already. With a `damping` of 0 it is returned as it is."""
     return damped(hessian, damping) if damping else hessian
 
 

@@ -33,7 +33,7 @@ _WINDOWS = "calibration.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """All that a rank needs to know before the layout."""
+    """The source, recipe and calibration of a run: what rank 0 broadcasts to the others."""
 
     recipe: TuningRecipe
     effort: Effort
@@ -104,7 +104,7 @@ class Job:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """This job's share of what decides the output's bytes."""
+        """Return the settings that decide the output's bytes, as far as the job knows them."""
         return {
             "calibration": self.calibration and self.calibration.digest,
             "effort": self.effort.value,
@@ -151,7 +151,7 @@ class Job:
         ]
 
     def _resumed(self, work: WorkFolder, progress: Progress) -> "Job | None":
-        """With the windows that an unfinished run here began with, if it was asked for the same."""
+        """Take up the windows of an unfinished run in this folder, if it was asked for the same data."""
         earlier = work.load_record(_WINDOWS) if work.has(_WINDOWS) else {}
         # Files are read again, so that a change to one is noticed. Version 1 of the record has no such key.
         is_pinned = earlier.get("is_pinned", True)

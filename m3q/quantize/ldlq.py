@@ -17,7 +17,7 @@ from m3q.formats.quantizer import Quantized, Quantizer
 
 @dataclass(frozen=True)
 class Rounding:
-    """A batch of matrices on their way to codes."""
+    """A batch of rounded matrices, as real-valued positions that sign descent can still move."""
 
     positions: torch.Tensor  # F32 [batch, out, in], in units of the scale: each rounds to its code
     scales: torch.Tensor  # F32 [batch, out, groups], at values that the format holds
@@ -62,7 +62,7 @@ def ldlq(
 
 
 def block_ldl(hessian: torch.Tensor, block: int) -> torch.Tensor:
-    """`U - I` of `hessian = U D Uᵀ`, for `U` unit upper triangular and `D` diagonal, both in blocks of this size."""
+    """Factor `hessian = U D Uᵀ`, with `U` unit upper triangular and `D` diagonal in blocks, and return `U - I`."""
     upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).contiguous()
     if block == 1:
         return (upper / upper.diagonal()).triu_(1)

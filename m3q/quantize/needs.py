@@ -39,7 +39,7 @@ class Needs:
         return self.tokens * self.architecture.hidden_size * self.itemsize
 
     def disk(self, output_bytes: int, measured_tokens: int, is_measured: bool = False) -> int:
-        """At the peak, which comes either while measuring or as the last layer is written."""
+        """The bytes of disk at the peak, which comes either while measuring or as the last layer is written."""
         hidden, layers = self.architecture.hidden_size, self.architecture.layers
         peak = round(output_bytes * _UNCOUNTED_FILES) + 2 * self.streams * self._activations
         if measured_tokens and not is_measured:
@@ -48,7 +48,7 @@ class Needs:
         return peak + (layers * hidden**2 * 4 if measured_tokens else 0)  # the output metrics
 
     def working(self, group: int) -> int:
-        """On the device, with so many experts at once."""
+        """The bytes of device memory with so many experts at once."""
         architecture = self.architecture
         tuner = group * max(architecture.hidden_size, 2 * architecture.expert_width) ** 2 * _BYTES_PER_GROUP_ELEMENT
         tuner += architecture.hidden_size**2 * _BYTES_PER_METRIC_ELEMENT
@@ -65,7 +65,7 @@ class Needs:
         return 2 * output_bytes // self.architecture.layers + (self.streams + 2 * beside_gpu) * self._activations
 
     def group_within(self, memory: float) -> int:
-        """At least one."""
+        """The most experts that can be tuned at once in this memory, and at least one."""
         architecture = self.architecture
         best = min(experts_at_once(architecture.hidden_size, architecture.expert_width), architecture.experts)
         sizes = range(best if self.preset.tuning else 1, 1, -1)

@@ -28,7 +28,7 @@ Report = dict[str, Any]  # of one layer; docs/formats.md defines the fields
 
 
 class Matrix(NamedTuple):
-    """One that the pipeline quantizes."""
+    """A matrix that the pipeline quantizes."""
 
     module: str  # its name in the output
     scheme: Scheme
@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputLayout:
-    """An output before it is written: every tensor's name, type and shape, and the config. It is checked so first."""
+    """An output's config, and every tensor's name, type and shape: enough to check it before it is written."""
 
     shards: list[Shard]
     config: dict[str, Any]
@@ -51,7 +51,7 @@ class OutputLayout:
 
 
 def shards_by_layer(entries: Iterable[tuple[int | None, str, Entry]], layers: int) -> list[Shard]:
-    """From each tensor's layer, name and entry. The first shard holds what lies outside the layers."""
+    """Group `(layer, name, entry)` into a shard for each layer. The first holds what lies outside them."""
     grouped: dict[int | None, dict[str, Entry]] = defaultdict(dict)
     for layer, name, entry in entries:
         grouped[layer][name] = entry
@@ -90,7 +90,7 @@ class Output:
         return replace(self, identity=identity)
 
     def source_checksum(self) -> str:
-        """It waits until the inputs are hashed."""
+        """The checksum of the source's files. It waits until they are hashed."""
         return self.source.checksum_from(self.identity.inputs.checksums())
 
     def begin(self, own_files: Iterable[str]) -> None:

@@ -28,27 +28,27 @@ _MODULE = "m3q.quantize.pipeline"  # which each further rank runs
 
 
 class Target(Protocol):
-    """What is to be made of the source. Only rank 0 has one."""
+    """What the pipeline makes of the source: `quantize`'s checkpoint, or an FP4 one. Only rank 0 has it."""
 
     @property
     def total_bytes(self) -> int:
-        """Of the result, known from the headers alone."""
+        """The size of the result, from the headers alone."""
 
     @property
     def own_files(self) -> tuple[str, ...]:
-        """Those that it may write beside the shards, the config and the card."""
+        """The files that it may write beside the shards, the config and the card."""
 
     def draft(self, model: Model) -> OutputLayout:
-        """A layout that is final outside the layers. It may refuse the source."""
+        """Return a layout that is final outside the layers. It may refuse the source."""
 
     def layout(self, model: Model, costs: Costs) -> OutputLayout:
-        """The final one. `costs` is empty unless the job measured them."""
+        """Return the final layout. `costs` is empty unless the job measured them."""
 
     def publish(self, layout: OutputLayout, costs: Costs, reports: list[Report]) -> Manifest: ...
 
 
 def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite: bool, progress: Progress) -> Manifest:
-    """`ranks` are those of `leading`."""
+    """Make the target on rank 0, or go on with it. `ranks` come from `leading`."""
     if finished := output.work.check_resume(output.identity, overwrite, progress):
         return finished
     require_room(job, target.total_bytes, output, progress)
@@ -74,7 +74,7 @@ def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite
 def _passes(
     job: Job, stream: StreamedModel, store: SharedStore, lay_out: Callable[[Costs], OutputLayout], progress: Progress
 ) -> tuple[OutputLayout | None, Costs, list[Report]]:
-    """Every rank runs this. Only rank 0 calls `lay_out`, and gets the layout."""
+    """Measure and quantize, on every rank. Only rank 0 calls `lay_out`, and gets the layout."""
     windows = job.measured_windows
     costs = measure(stream, windows, job.costed_scheme, job.recipe.seed, store, progress) if len(windows) else {}
     layout = lay_out(costs) if stream.ranks.is_leader else None
@@ -82,7 +82,7 @@ def _passes(
 
 
 def _stage_what_passes_through(draft: OutputLayout, model: Model, output: Output) -> None:
-    """First, so that a fault in these tensors shows before the long work."""
+    """Write the shard outside the layers first, so that a fault in it shows before the long work."""
     if not output.work.has_shard(draft.shards[0]):
         model.expect([None], experts=())
         for role in model.inventory.weights:

@@ -41,7 +41,7 @@ from m3q.quantize.sensitivity import Costs
 def quantize(
     name: str, recipe: Recipe, folder: Path | None, *, overwrite: bool = False, progress: Progress
 ) -> tuple[Path, Manifest]:
-    """On rank 0, if there are several ranks."""
+    """Quantize a source into a folder. With several ranks, this runs on rank 0."""
     with pipeline.leading() as ranks, WorkFolder.locked(output_folder(name, folder, recipe.label)) as work:
         target = BudgetTarget.prepare(work.locate(name).with_adapter(recipe.lora), recipe, work, progress)
         return work.output, pipeline.run(target.job, target, target.output, ranks, overwrite, progress)
@@ -149,7 +149,7 @@ def _layout_of(model: Model, plan: Plan) -> OutputLayout:
     quantized = {role: Matrix(model.module_name(role), scheme) for role, scheme in schemes.items() if scheme != PLAIN}
 
     def entries() -> Iterator[tuple[int | None, str, Entry]]:
-        """What is not packed keeps its values: the same bytes if the source has it unquantized, otherwise BF16."""
+        """Yield each tensor's layer, name and entry. One that is not packed keeps its values."""
         for name in model.inventory.passthrough:
             yield None, name, Entry(model.checkpoint.tensors[name].spec, partial(model.passthrough_tensor, name))
         for role, stored in weights.items():

@@ -76,7 +76,7 @@ def cost_names(architecture: Architecture) -> list[str]:
 
 
 def output_hessian(store: SharedStore, layer: int, device: torch.device) -> torch.Tensor:
-    """`[hidden, hidden]`: how much the final loss minds each direction of error in the layer's output."""
+    """Load a layer's output Hessian, `[hidden, hidden]`."""
     return store.load_tensor(_HESSIAN(layer), device)
 
 
@@ -101,7 +101,10 @@ def _forward(
 
 
 def _through_head(stream: StreamedModel, hidden: torch.Tensor, seed: int) -> torch.Tensor:
-    """In place. Each window has its own seed, so that the result does not depend on the number of ranks."""
+    """Turn the last hidden states into their gradient, in place.
+
+    Each window has its own seed, so the number of ranks does not matter.
+    """
     head = stream.head()
     for number in range(len(hidden))[stream.ranks.rows(len(hidden))]:
         hidden[number] = head_gradient(head, hidden[number], hash((seed, number)) % 2**63)
@@ -137,7 +140,7 @@ def _backward(
 
 
 def head_gradient(head: Head, window: torch.Tensor, seed: int) -> torch.Tensor:
-    """A random gradient `g` such that a small change `d` of the hidden states costs a KL of `(g·d)² / 2` on average.
+    """Draw a gradient `g` such that a small change `d` of the hidden states costs a KL of `(g·d)² / 2` on average.
 
     The next-token loss would serve if the text were the model's own. This probe has the same covariance,
     `diag(p) - p pᵀ`, on any text, and has none of the rare huge values that unlikely tokens give.

@@ -17,7 +17,7 @@ _FREE_MULTIPLE = 4  # a copy takes at most a quarter of what is free beyond the 
 
 
 class SensitivityCache:
-    """An entry is found by the source's fingerprint, and then by its checksum, which takes long to learn."""
+    """Finished measuring passes in `M3Q_CACHE`, found by the source's quick fingerprint and then its checksum."""
 
     def __init__(self, job: Job, output: Output) -> None:
         self._job, self._output = job, output
@@ -37,7 +37,7 @@ class SensitivityCache:
                 progress.say(f"Reusing the measurement in {self.folder}.")
 
     def keep(self, reserved_bytes: int) -> None:
-        """`reserved_bytes` are what the run has yet to write."""
+        """Copy this run's results to the cache, if that leaves `reserved_bytes` free for the run."""
         if not self._is_used:
             return
         with suppress(OSError):

@@ -171,7 +171,7 @@ def test_two_workers_write_what_one_does(trained, tmp_path):
     flags = "nvfp4", *RTN, "--calib", runs.windows_file(tmp_path), "--samples", 4
     one = convert(trained("m2"), tmp_path / "one", *flags)
     two = convert(trained("m2"), tmp_path / "two", *flags, "--device", "auto", "--devices", "cpu,cpu")
-    torch.testing.assert_close(tiny.read(two.folder), tiny.read(one.folder), rtol=1e-4, atol=0)
+    torch.testing.assert_close(tiny.read(two.folder), tiny.read(one.folder), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

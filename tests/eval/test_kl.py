@@ -122,6 +122,7 @@ def test_notes_say_what_kl_ignores(made, tmp_path):
 def test_reference_too_large_to_download_is_refused_before_any_layer_runs(made, trained, tmp_path, monkeypatch, task):
     candidate, reference = made("m2", "mixed"), trained("m2")
     monkeypatch.setattr(Source, "missing_bytes", lambda self: 10**18 * (self.folder == reference))
+    monkeypatch.setattr(Source, "is_complete", lambda self: self.folder != reference)
     monkeypatch.delattr(RaggedModel, "begin")
     assert "more on the disk" in runs.evaluate(candidate, tmp_path / "out", task, status=2)["error"]
 

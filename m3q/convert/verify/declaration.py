@@ -102,7 +102,7 @@ def _check_methods(
 def _check_listed_experts(
     index: ModelIndex, modules: list[ServedModule], reading: GptqReading, findings: Findings
 ) -> None:
-    """From 0.35, vLLM builds GPTQ experts unquantized if its list of packed modules has experts, but not these."""
+    """Warn if the packed modules list some experts but not these: from 0.35, vLLM builds them unquantized."""
     listed = reading.listed or [stored.module for stored in index.experts if stored.scheme != PLAIN]
     blocks = {name.partition(".experts.")[0] + ".experts" if ".experts." in name else name for name in listed}
     blocks = {name for name in blocks if name.rpartition(".")[2] == "experts"}
@@ -115,7 +115,7 @@ def _check_listed_experts(
 
 
 def _check_tower(index: ModelIndex, reading: Reading, findings: Findings) -> None:
-    """vLLM asks the config about the vision tower's linears too, and about some families' routers."""
+    """Check the vision tower's linears, and some families' routers: vLLM asks the config about them too."""
     linears = (
         split_name(official)[0] for official, name in index.vision_tensors.items() if len(index.specs[name].shape) == 2
     )

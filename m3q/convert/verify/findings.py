@@ -17,7 +17,7 @@ class Findings:
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """A refusal ends one check, and the others go on."""
+        """Record a refusal as a problem, so that the other checks go on."""
         try:
             yield
         except InputError as error:

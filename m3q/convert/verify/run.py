@@ -54,7 +54,7 @@ def check_weights(checkpoint: Source, findings: Findings, headers_only: bool = F
 
 
 def _as_it_was_read(checkpoint: Source, source: Source) -> Source:
-    """With the adapter, if one was merged. A quantized source is refused if the conversion read its original."""
+    """Attach any merged adapter to the source. A quantized source is refused if the conversion read its original."""
     try:
         ours, theirs = Manifest.of(checkpoint.folder), Manifest.of(source.folder)
     except InputError:

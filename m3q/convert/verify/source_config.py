@@ -62,7 +62,7 @@ def compare_configs(family: Family, config: Config, source: Config, has_tower: b
 
 
 def _settings(family: Family, config: Config, has_tower: bool) -> dict[str, Any]:
-    """Every value that may matter, by dotted path. The text model's have no prefix."""
+    """Flatten a config to the values that may matter, by dotted path. The text model's have no prefix."""
     official = family.serving.official_config(config)
     text = _with_one_rope(_COMMON_DEFAULTS | family.schema.complete(official))
     text["tie_word_embeddings"] = bool(text["tie_word_embeddings"] or official.get("tie_word_embeddings"))
@@ -80,7 +80,7 @@ def _settings(family: Family, config: Config, has_tower: bool) -> dict[str, Any]
 
 
 def _with_one_rope(part: Config) -> dict[str, Any]:
-    """With all of RoPE under `rope_parameters`, merged in transformers' order."""
+    """Move all of RoPE under `rope_parameters`, merged in transformers' order."""
     rest = dict(part)
     given = section(rest, "rope_scaling", section(rest, "rope_parameters", {}))
     rope = {"rope_theta": rest.pop("rope_theta", None), "partial_rotary_factor": rest.pop("partial_rotary_factor", 1.0)}

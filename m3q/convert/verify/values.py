@@ -21,7 +21,10 @@ from m3q.models.served import served_modules
 def check_values(
     index: ModelIndex, checkpoint: Checkpoint, findings: Findings, *, will_be_recoded: bool = False
 ) -> None:
-    """`will_be_recoded` marks a lossless conversion's input: `Model` has sampled it, and some faults get mended."""
+    """Check scales, magnitudes and NaNs.
+
+    `will_be_recoded` marks a lossless conversion's input: `Model` has sampled it, and some faults get mended.
+    """
     faults, placeholders = defaultdict(list), []
     for role, stored in index.inventory.weights.items():
         names = {**stored.tensors, **stored.activation_scales}
@@ -52,7 +55,7 @@ def _read_part(checkpoint: Checkpoint, names: Mapping[str, str], suffix: str) ->
 
 
 def _check_shared_scales(index: ModelIndex, checkpoint: Checkpoint, findings: Findings) -> None:
-    """vLLM keeps one global scale for the matrices that it fuses, and only warns if they had several."""
+    """Check that fused matrices agree on their global scale: vLLM keeps one, and only warns."""
     for module in served_modules(index.family, index.architecture):
         for group in module.groups(with_plugin=module.is_routed):
             stored = [weight for role in group if (weight := index.stored(role))]

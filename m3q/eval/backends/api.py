@@ -79,7 +79,7 @@ class Endpoint:
 
     @property
     def address(self) -> str:
-        """With no user, password or query."""
+        """The address without its user, password or query."""
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 

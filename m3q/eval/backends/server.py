@@ -87,7 +87,10 @@ def _failure(what: str, log: Path) -> CheckError:
 
 
 def cause_in(lines: Sequence[str]) -> str:
-    """A worker's exception comes before those that it sets off. Harmless warnings have tracebacks too."""
+    """Find the cause of a failure in vLLM's log.
+
+    A worker's exception comes before those that it sets off, and harmless warnings have tracebacks too.
+    """
     raised = [found for line in lines if (found := _RAISED.search(line))]
     logged = [found for found in raised if " ERROR " in found.string]
     return next((found[1] for found in logged + raised[::-1]), "".join(lines[-1:]))

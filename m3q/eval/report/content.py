@@ -163,7 +163,7 @@ def _log_name(task: str) -> str:
 
 
 def _log_line(row: Mapping[str, Any]) -> bytes:
-    """As `lm_eval --log_samples` has it."""
+    """Format a sample as `lm_eval --log_samples` does."""
     arguments = {
         f"gen_args_{request}": {f"arg_{place}": value for place, value in enumerate(values)}
         for request, values in enumerate(row.get("arguments", ()))

@@ -51,7 +51,7 @@ def load_tasks(names: Sequence[str], evaluation: Evaluation) -> dict[str, dict[s
 
 @contextmanager
 def _rereading_local_files() -> Iterator[None]:
-    """`datasets` knows a local file by its path and time, and would serve an edited one from its own cache."""
+    """Bypass the cache of `datasets`, which knows a local file by its path and time, and can miss an edit."""
     original = datasets.load_dataset
 
     def load(path: str, *rest: Any, **options: Any) -> Any:

@@ -67,7 +67,7 @@ def _load(
 
 
 class _Splits(datasets.DatasetDict):
-    """A split that cannot be had is refused only if a task asks for it."""
+    """A dataset's splits, loaded lazily: one that cannot be had is refused only if a task asks for it."""
 
     advice: Callable[[str], str]
 
@@ -84,7 +84,10 @@ class _LocalData:
         self._given_whole: dict[Path, str] = {}  # to which config
 
     def splits(self, path: str, config: str) -> Any:
-        """A file serves if its path names a split and nothing foreign to the dataset. The most specific files win."""
+        """Match files to splits.
+
+        A file serves if its path names a split and nothing foreign to the dataset, and the most specific files win.
+        """
         own = {*_words(path), *_words(config), "data"}
         found: dict[str, dict[frozenset[str], list[Path]]] = defaultdict(lambda: defaultdict(list))
         for file in data_files(self._folder):
@@ -155,7 +158,7 @@ def _table(files: tuple[Path, ...]) -> Any:
 
 
 def _typed(cells: list[Any]) -> list[Any]:
-    """A table's cells are all text, and tasks index their choices by whole numbers."""
+    """Restore the types of a table's cells, which are all text: tasks index their choices by whole numbers."""
     with suppress(InputError):
         values = [nested(cell, "", "") for cell in cells]
         if all(

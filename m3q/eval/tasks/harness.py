@@ -107,7 +107,7 @@ def _metric_names(task: Any) -> list[str]:
 
 
 def _scores(results: dict[str, Any]) -> dict[str, float]:
-    """By `metric,filter`, as lm-eval names them, or by the metric alone where there is no filter."""
+    """Collect the scores by `metric,filter`, as lm-eval names them, or by the metric alone if there is no filter."""
     return {
         key.removesuffix(",none"): float(value)
         for key, value in results.items()
@@ -240,7 +240,7 @@ def _credits_its_target(task: Any, row: dict[str, Any]) -> bool:
 
 
 def gold_number(target: str) -> Decimal | None:
-    """None unless the target is a number. Digits with a leading zero are a code."""
+    """Parse a target that is a number, or return None. Digits with a leading zero are a code."""
     found = _NUMBER.fullmatch(target.rpartition("####")[2].strip())
     return _value(found[0]) if found and not re.match(r"0\d", found[0]) else None
 

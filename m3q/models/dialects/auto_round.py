@@ -50,7 +50,7 @@ class DeclaredSchemes:
 
 
 def auto_round_config(method: str, schemes: Mapping[str, Scheme], layers_prefix: str) -> dict[str, Any]:
-    """`schemes` has every linear of the layers by its full name. Each gets an entry, so that none is guessed."""
+    """Build the config, with an entry for each of `schemes`: every linear of the layers, by its full name."""
     common = Counter(scheme for scheme in schemes.values() if scheme != PLAIN).most_common(1)[0][0]
 
     def entry(scheme: Scheme) -> dict[str, Any]:

@@ -109,7 +109,7 @@ class CompressedTensorsReading:
                     yield Rule(entry, quantizes)
 
     def settings(self, stored: StoredWeight, names: Sequence[str]) -> dict[str, Any] | None:
-        """Of the group that describes a matrix: one that names it, or else the first in its format."""
+        """Return the settings of a matrix's group: one that names it, or else the first in its format."""
         fitting = [
             target
             for target, method in self._targets.items()

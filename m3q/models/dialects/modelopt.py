@@ -28,7 +28,7 @@ _ALGORITHMS = {method: algorithm for algorithm, method in _METHODS.items()}
 
 
 def write(index: ModelIndex, exact_inputs: Collection[Role] = ()) -> dict[str, Any]:
-    """`exact_inputs` are NVFP4 matrices that are to be W4A16 even if they have an input scale."""
+    """Build the config. `exact_inputs` are NVFP4 matrices that are to be W4A16 even if they have an input scale."""
     family, layers = index.family, {}
     for module in served_modules(family, index.architecture):
         for role in module.members:
@@ -48,7 +48,7 @@ def write(index: ModelIndex, exact_inputs: Collection[Role] = ()) -> dict[str, A
 
 
 def unquantized_modules(index: ModelIndex) -> list[str]:
-    """Those that vLLM would take for quantized unless the config listed them."""
+    """List the plain modules that vLLM would take for quantized unless the config excluded them."""
     family = index.family
     modules = served_modules(family, index.architecture)
     roles = (role for module in modules for role in module.members)

@@ -113,7 +113,7 @@ class Family:
         return model_class(model_class.config_class(**text))
 
     def passthrough_role(self, tensor: str) -> Role | None:
-        """For a tensor that the text model does not run, and whose value passes through unchanged."""
+        """Give a role to a tensor that the text model does not run, and whose value passes through unchanged."""
         if self.vision and tensor.startswith(self.vision.prefixes):
             return Role(Kind.VISION, self.vision.official_name(tensor))
         layer = _LAYER.fullmatch(tensor.removeprefix(self.text_prefixes[0])) if self.draft_layers else None
@@ -154,7 +154,7 @@ class Family:
         return self.name_of(role) if role.is_bias else f"{self.name_of(role)}.{suffix}"
 
     def serve_options(self, has_tower: bool) -> list[tuple[str, ...]]:
-        """Those of `vllm serve` that do not depend on the machine."""
+        """List the options of `vllm serve` that do not depend on the machine."""
         lacks_tower = self.vision and self.serving.model_class != self.vision.text_only_class and not has_tower
         return [*self.serving.options, *([("--language-model-only",)] if lacks_tower else [])]
 

@@ -11,7 +11,10 @@ _HEAD_SIZE = 128
 
 
 def in_either_block(*names: str) -> tuple[str, ...]:
-    """transformers calls the block `mlp`, and tools built on it restore the official name for only some weights."""
+    """Spell names under both names of the block.
+
+    transformers calls it `mlp`, and tools built on it restore the official name for only some weights.
+    """
     return tuple(f"{block}.{name}" for name in names for block in ("block_sparse_moe", "mlp"))
 
 
@@ -28,7 +31,7 @@ MINIMAX_LAYER_NAMES: Names = {
 
 
 def with_partial_rope(config: Config) -> dict[str, Any]:
-    """Some transformers releases ignore `rotary_dim`, and would then rotate every channel."""
+    """State the rotated share outright: some transformers releases ignore `rotary_dim`, and rotate every channel."""
     if config.get("rotary_dim") is None:
         return dict(config)
     return {
@@ -38,7 +41,7 @@ def with_partial_rope(config: Config) -> dict[str, Any]:
 
 
 def rope_fields(config: Config) -> dict[str, Any]:
-    """Under their official keys, with the values that transformers would run."""
+    """Return RoPE's settings under their official keys, with the values that transformers would run."""
     given = {**with_partial_rope(config), **section(config, "rope_parameters", {})}
     share = number_field(given, "partial_rotary_factor", 1.0)
     return {

@@ -43,7 +43,7 @@ _SCHEMA = ConfigSchema(
 
 
 def _official_config(config: Config) -> dict[str, Any]:
-    """With the official key for the number of experts, and all dense layers in one list."""
+    """Restore the official key for the number of experts, and put all dense layers in one list."""
     text = _SCHEMA.complete(config)
     layers = _SCHEMA.size(text, "layers")
     dense = sorted(set(range(layers)).difference(_moe_layers(text, layers)))

@@ -24,7 +24,7 @@ def family_of(config: Mapping[str, Any]) -> Family:
 
 
 def served_family(config: Mapping[str, Any]) -> Family:
-    """With the names that go with the config's model class."""
+    """Return the family, with the tensor names that go with the config's model class."""
     family = family_of(config)
     is_text_only = family.vision and config.get("architectures") == [family.vision.text_only_class]
     return family.text_only() if is_text_only else family
