@@ -12,7 +12,8 @@ struct Routing {
 };
 
 // Sorts the slots into tasks of `size`, padded with `slot_count`. Unused tasks get the matrix -1. One block does it.
-INLINE void group(Routing routing, int slot_count, int size, int capacity, int* slots, int* matrices, int* padded_count) {
+INLINE void group(
+    Routing routing, int slot_count, int size, int capacity, int* slots, int* matrices, int* padded_count) {
     __shared__ int counts[1024], warp_totals[32];
     int self = threadIdx.x, lane = self % 32, first = self < slot_count ? routing.local(self) : -1;
     auto local = [&](int slot) { return slot == self ? first : routing.local(slot); };

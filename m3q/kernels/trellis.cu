@@ -31,25 +31,31 @@ struct Ring {
     static constexpr bool IS_ESCAPE = STEP_BITS == ESCAPE_STEP;
     static constexpr int WINDOW = FOR_THIS_WIDTH(WINDOW);
     static constexpr u32 MULTIPLIER = FOR_THIS_WIDTH(MULTIPLIER);
-    static constexpr int CHUNKS = IS_ESCAPE ? 2 : 1, WORDS = 2 * STEP_BITS / CHUNKS;  // the escape comes in halves
-    u32 words[WORDS];
+    static constexpr int WORDS = 2 * STEP_BITS, VECTORS = (WORDS + 3) / 4;
+    u32 words[WORDS + 1];  // and the first again, to close the ring
 
-    // `own` is the lane's first vector. Its words come 16 bytes at a time, and the last two of a half width in 8.
-    INLINE void load(const uint4* own) {
-        UNROLL for (int i = 0; i < WORDS / 4; i++) {
-            uint4 four = load_once(own + 32 * i);
-            UNROLL for (int j = 0; j < 4; j++) words[4 * i + j] = (&four.x)[j];
+    // `own` is the lane's first vector. A half width's last one has only two words.
+    INLINE void load(const uint4* own, int vector) {
+        u32* target = words + 4 * vector;
+        if (4 * vector + 4 <= WORDS) {
+            const uint4 four = load_once(own + 32 * vector);
+            UNROLL for (int i = 0; i < 4; i++) target[i] = (&four.x)[i];
+        } else {
+            asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(target[0]), "=r"(target[1])
+                         : "l"(reinterpret_cast<const uint2*>(own + 32 * vector) - threadIdx.x % 32));
         }
-        if constexpr (WORDS % 4)
-            asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-                         : "=r"(words[WORDS - 2]), "=r"(words[WORDS - 1])
-                         : "l"(reinterpret_cast<const uint2*>(own + WORDS / 4 * 32) - threadIdx.x % 32));
+    }
+
+    // After this slice, the vector's registers are free for the next ring's.
+    INLINE static constexpr int last_slice(int vector) {
+        const int slice = (128 * (vector + 1) + (IS_ESCAPE ? 0 : 32 - WINDOW) - 1) / (16 * STEP_BITS);
+        return slice < SLICES ? slice : SLICES - 1;
     }
 
     // The 32 bits that begin here. In assembly, so that the compiler does not take the shared shifts below apart.
     INLINE u32 from(int bit) const {
         u32 bits = words[bit / 32];
-        if (bit % 32) asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(bits) : "r"(words[(bit / 32 + 1) % WORDS]), "r"(bit % 32));
+        if (bit % 32) asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(bits) : "r"(words[bit / 32 + 1]), "r"(bit % 32));
         return bits;
     }
 
@@ -65,7 +71,8 @@ struct Ring {
 
     // The nth pair as two F16 numbers, with their offsets.
     INLINE u32 halves(int n) const {
-        return IS_ESCAPE ? __byte_perm(words[n / 2] ^ 0x80808080, 0, n % 2 ? 0x4342 : 0x4140) : project_sheared(hash(n));
+        if (IS_ESCAPE) return __byte_perm(words[n / 2] ^ 0x80808080, 0, n % 2 ? 0x4342 : 0x4140);
+        return project_sheared(hash(n));
     }
 };
 
@@ -77,34 +84,37 @@ struct Matrices {
 };
 
 // Calls `begin(step)`, then `use(step, slice, operands)` for its slices, while the next ring is on its way.
-// The operands are hashes, or with HALVES, pairs of F16. AHEAD asks the L2 cache for a later step too.
+// The operands are hashes, or with HALVES, pairs of F16. The L2 cache is asked for the ring AHEAD steps on.
 template <int STEP_BITS, bool HALVES, int AHEAD, class Begin, class Use>
 INLINE void stream_width(const uint4* words, int first, int last, Begin begin, Use use) {
     typedef Ring<STEP_BITS> Own;
-    Own coming;
-    words += first * STEP_BITS * 16 + threadIdx.x % 32;
-    auto request = [&] { coming.load(words), words += Own::WORDS * 8; };
-    auto prefetch = [&](int ahead) {  // a lane for each line of 128 bytes
-        if (threadIdx.x % 32 < 2 * STEP_BITS)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(words + ahead * 16 * STEP_BITS + threadIdx.x % 32 * 7));
-    };
-    if (first < last) request();
-    UNROLL for (int i = 0; i < AHEAD; i++)
-        if (first + i + 2 < last) prefetch(i);
+    constexpr int STEP_VECTORS = 16 * STEP_BITS;
+    if (first >= last) return;
+    Own ring;
+    words += first * STEP_VECTORS + threadIdx.x % 32;
+    UNROLL for (int vector = 0; vector < Own::VECTORS; vector++) ring.load(words, vector);
     _Pragma("unroll 1") for (int step = first; step < last; step++) {
         begin(step);
-        UNROLL for (int chunk = 0; chunk < Own::CHUNKS; chunk++) {
-            const Own held = coming;
-            if (chunk + 1 < Own::CHUNKS || step + 1 < last) request();
-            if (AHEAD && chunk == 0 && step + AHEAD + 1 < last) prefetch(AHEAD - 1);
-            UNROLL for (int i = 0; i < SLICES / Own::CHUNKS; i++) {
-                u32 operands[16];
-                UNROLL for (int n = 0; n < 16; n++) {  // from the order of the products' registers to the ring's
-                    int pair = 16 * i + (n & 9) + (n & 2) * 2 + (n & 4) / 2;
-                    operands[n] = HALVES ? held.halves(pair) : held.hash(pair);
-                }
-                use(step, chunk * SLICES / Own::CHUNKS + i, operands);
+        words += STEP_VECTORS;
+        if (AHEAD && threadIdx.x % 32 < 2 * STEP_BITS && step + AHEAD < last)  // a lane for each line of 128 bytes
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(words + (AHEAD - 1) * STEP_VECTORS + threadIdx.x % 32 * 7));
+        ring.words[Own::WORDS] = ring.words[0];
+        // Where memory is the limit, the whole ring is copied, so that the next is asked for at once. Elsewhere the
+        // copies would cost time, and each vector is replaced after its last use.
+        constexpr bool IS_COPIED = !HALVES && !Own::IS_ESCAPE;
+        const Own copy = ring, &held = IS_COPIED ? copy : ring;
+        UNROLL for (int vector = 0; vector < Own::VECTORS; vector++)
+            if (IS_COPIED && step + 1 < last) ring.load(words, vector);
+        UNROLL for (int slice = 0; slice < SLICES; slice++) {
+            u32 operands[16];
+            UNROLL for (int n = 0; n < 16; n++) {  // from the order of the products' registers to the ring's
+                const int pair = 16 * slice + (n & 9) + (n & 2) * 2 + (n & 4) / 2;
+                operands[n] = HALVES ? held.halves(pair) : held.hash(pair);
             }
+            if (!HALVES) use(step, slice, operands);  // the escape's operands are its words themselves
+            UNROLL for (int vector = 0; vector < Own::VECTORS; vector++)
+                if (!IS_COPIED && Own::last_slice(vector) == slice && step + 1 < last) ring.load(words, vector);
+            if (HALVES) use(step, slice, operands);
         }
     }
 }
@@ -170,7 +180,8 @@ struct Work {
     template <bool IS_GATED>
     INLINE void store(const float (&values)[4], u32 slot, int units, int unit) const {
         constexpr u32 GROUPS = IS_GATED ? 4 : 8;
-        uint2* place = outputs + (unit * GROUPS + threadIdx.x / 4 % GROUPS) + (unsigned long long)slot * (units * GROUPS);
+        uint2* place =
+            outputs + (unit * GROUPS + threadIdx.x / 4 % GROUPS) + (unsigned long long)slot * (units * GROUPS);
         uint2 four = make_uint2(pair(values[0], values[1]), pair(values[2], values[3]));
         if (slot < slot_count) *place = four;
     }
@@ -188,7 +199,8 @@ INLINE float row_scale(uint2 four, int row) { return __uint_as_float((&four.x)[r
     const int lane = threadIdx.x % 32, matrix = matrices[blockIdx.y]
 
 INLINE void mma_bytes(int (&sums)[4], const u32* a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
@@ -203,13 +215,14 @@ extern "C" __global__ __launch_bounds__(32 * FEW_WARPS, FEW_BLOCKS) void multipl
     if (matrix < 0) return;
     const int first = steps * share / split, last = steps * (share + 1) / split;
     // Padding reads the first slot's inputs, and its results are dropped.
-    const uint4* input = rotated + ((long long)(slot < slot_count ? slot : slots[blockIdx.y * FEW_SLOTS]) * steps + first) * 32 + lane % 8;
+    const int read = slot < slot_count ? slot : slots[blockIdx.y * FEW_SLOTS];
+    const uint4* input = rotated + ((long long)read * steps + first) * 32 + lane % 8;
     uint4 held[SLICES];
     int sums[2][4] = {};
     const float factor = stored < slot_count ? factors[stored].x : 0;
     const uint2 scales = work.row_scales(m, matrix, min(unit, units - 1));
     if (unit < units)
-        stream<false, FEW_AHEAD>(m, matrix, unit, first, last,
+        stream<false, 0>(m, matrix, unit, first, last,
             [&](int) {
                 UNROLL for (int i = 0; i < SLICES; i++) held[i] = __ldg(input + 8 * i);
                 input += 32;
@@ -245,7 +258,8 @@ __shared__ unsigned long long stage_barriers[STAGES][2];
 INLINE void start_stages() {
     if (threadIdx.x < 2 * STAGES)
         asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async.shared::cta;"
-                     ::"r"(shared_address(stage_barriers[0] + threadIdx.x)), "r"(threadIdx.x % 2 ? MANY_WARPS : 1) : "memory");
+                     ::"r"(shared_address(stage_barriers[0] + threadIdx.x)),
+                     "r"(threadIdx.x % 2 ? MANY_WARPS : 1) : "memory");
     __syncthreads();
 }
 
@@ -300,7 +314,8 @@ struct Stages {
     INLINE void fetch(u32 step) const {
         UNROLL for (int first = 0; first < TILES * TILE_VECTORS; first += 32 * MANY_WARPS)
             if (int i = first + threadIdx.x; i < TILES * TILE_VECTORS && step < steps)
-                asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(staged[step % STAGES][0] + i)),
+                asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                             ::"r"(shared_address(staged[step % STAGES][0] + i)),
                              "l"(inputs + step * MANY_TILES * TILE_VECTORS + i) : "memory");
     }
     INLINE void publish() const {
@@ -315,11 +330,13 @@ struct Stages {
         fetch(step + 2);
     }
     INLINE void multiply(Sums (&sums)[TILES], const u32* weights, u32 step, int slice) const {
-        const int slot = threadIdx.x % 8, place = slice / 2 * 64 + slot * 8 + (slice % 2 * 4 + threadIdx.x % 32 / 8 ^ slot);
+        const int slot = threadIdx.x % 8;
+        const int place = slice / 2 * 64 + slot * 8 + (slice % 2 * 4 + threadIdx.x % 32 / 8 ^ slot);
         UNROLL for (int tile = 0; tile < TILES; tile++) {
             uint4 b;
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w) : "r"(shared_address(&staged[step % STAGES][tile][place])));
+                         : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+                         : "r"(shared_address(&staged[step % STAGES][tile][place])));
             accumulate(sums[tile], weights, b);
         }
     }
@@ -339,7 +356,8 @@ INLINE void finish(const Work& work, const Sums (&sums)[TILES], uint2 scales, in
         UNROLL for (int token = 0; token < 2; token++) {
             const float2 factor = task_factors[place + token];
             UNROLL for (int i = 0; i < 4; i++)
-                values[token][i] = fmaf(sums[tile][i / 2][i % 2 * 2 + token], factor.x, factor.y) * row_scale(scales, i);
+                values[token][i] =
+                    fmaf(sums[tile][i / 2][i % 2 * 2 + token], factor.x, factor.y) * row_scale(scales, i);
             if (!IS_GATED) work.store<false>(values[token], task_slots[place + token], units, unit);
         }
         if (IS_GATED) {  // the lanes that hold gate finish the first token, and those that hold up the second

@@ -14,11 +14,10 @@ from m3q.models.activation import Activation
 BLOCK_SIZES = {
     "FEW_WARPS": 4,
     "FEW_BLOCKS": 6,
-    "FEW_AHEAD": 0,
     "MANY_WARPS": 12,
     "MANY_BLOCKS": 1,
     "MANY_TILES": 10,
-    "MANY_AHEAD": 1,
+    "MANY_AHEAD": 2,
     "FEWEST_TILES": 2,
     "ROTATED_AT_ONCE": 2,
 }

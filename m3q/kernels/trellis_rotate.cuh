@@ -26,7 +26,8 @@ INLINE void rotate_in_registers(float (&values)[16], const Row& row) {
             scales = reinterpret_cast<const uint2*>(row.scales)[first + 8 * ring];
         }
         UNROLL for (int i = 0; i < 4; i++)
-            values[4 * ring + i] = widened((&four.x)[i / 2] >> i % 2 * 16) * widened_half((&scales.x)[i / 2] >> i % 2 * 16);
+            values[4 * ring + i] =
+                widened((&four.x)[i / 2] >> i % 2 * 16) * widened_half((&scales.x)[i / 2] >> i % 2 * 16);
     }
     UNROLL for (int gap = 1; gap < 16; gap *= 2)
         UNROLL for (int i = 0; i < 16; i++)
@@ -69,8 +70,10 @@ INLINE float rotate_into_bytes(const Row& row, uint4* rotated) {
                 if (row.is_escape) projected = i == 0 ? x : i == 1 ? y : 0;
                 shifted[i] = __float_as_uint(projected + (12582912.0f + 128));  // from 1.5 × 2^23, F32 counts in ones
             }
-            u32 first = __byte_perm(shifted[0], shifted[1], 0x5140), second = __byte_perm(shifted[2], shifted[3], 0x5140);
-            low[half] = __byte_perm(first, second, 0x5410) ^ 0x80808080, high[half] = __byte_perm(first, second, 0x7632);
+            u32 first = __byte_perm(shifted[0], shifted[1], 0x5140);
+            u32 second = __byte_perm(shifted[2], shifted[3], 0x5140);
+            low[half] = __byte_perm(first, second, 0x5410) ^ 0x80808080;
+            high[half] = __byte_perm(first, second, 0x7632);
         }
         uint2* place = reinterpret_cast<uint2*>(rotated + step * 32 + product / 2 * 8 + ring) + product % 2;
         if (step < row.steps) place[0] = make_uint2(high[0], high[1]), place[8] = make_uint2(low[0], low[1]);
@@ -91,7 +94,8 @@ INLINE int peak_exponent(const Row& row) {
     u32 peaks = 0;
     _Pragma("unroll 4") for (int i = threadIdx.x % 32; i < row.steps * 16; i += 32) {
         uint4 eight = __ldg(row.inputs + i);
-        UNROLL for (int j = 0; j < 4; j++) asm("max." TYPE "x2 %0, %0, %1;" : "+r"(peaks) : "r"((&eight.x)[j] & 0x7fff7fff));
+        UNROLL for (int j = 0; j < 4; j++)
+            asm("max." TYPE "x2 %0, %0, %1;" : "+r"(peaks) : "r"((&eight.x)[j] & 0x7fff7fff));
     }
     u32 peak = __reduce_max_sync(~0u, max(peaks & 0xffff, peaks >> 16));
     return max((int)(__float_as_uint(widened(peak)) >> 23) - 127, -100);

@@ -48,14 +48,16 @@ INLINE void advance(const Code& code, const uint4* terms, float* costs, int step
     }
     // Where there are fewer jobs than warps, several warps share a job's origins.
     const int job_bits = code.state_bits - 5, jobs = 1 << job_bits;
-    const int origin_count = min(jobs, WARPS) * (1u << code.step_bits) / WARPS, first = (warp >> job_bits) * origin_count;
+    const int origin_count = min(jobs, WARPS) * (1u << code.step_bits) / WARPS;
+    const int first = (warp >> job_bits) * origin_count;
     for (int job = warp & jobs - 1; job < jobs; job += WARPS) {
         const int state = quarter * jobs + job;
         const uint4* own_terms = terms + (u32)(((job << code.step_bits) + first) * 16 + lane);
         int least[8][2];
         UNROLL for (int i = 0; i < 16; i++) least[i / 2][i % 2] = 0x7f000000;
         _Pragma("unroll 1") for (int origin = first; origin < first + origin_count; origin += 8, own_terms += 4 * 32) {
-            const float* before = costs + (u32)(((state << code.step_bits) + origin & code.states() - 1) * RINGS + ring);
+            const float* before =
+                costs + (u32)(((state << code.step_bits) + origin & code.states() - 1) * RINGS + ring);
             UNROLL for (int i = 0; i < 4; i++, before += 2 * RINGS) {
                 const float origins[4] = {before[0], before[RINGS], before[8], before[RINGS + 8]};
                 const uint4 four = __ldg(own_terms + 32 * i);
@@ -67,7 +69,8 @@ INLINE void advance(const Code& code, const uint4* terms, float* costs, int step
             __syncthreads();
             if (first) break;
             for (int other = warp + jobs; other < WARPS; other += jobs)
-                UNROLL for (int i = 0; i < 16; i++) least[i / 2][i % 2] = min(least[i / 2][i % 2], partial[other][i][lane]);
+                UNROLL for (int i = 0; i < 16; i++)
+                    least[i / 2][i % 2] = min(least[i / 2][i % 2], partial[other][i][lane]);
         }
         float ahead[2];
         UNROLL for (int i = 0; i < 2; i++) ahead[i] = is_last ? 0 : targets[(step + 1) % STEPS][ring + 8 * i].squared;
@@ -95,7 +98,8 @@ INLINE int cheapest(int count, Cost cost) {
 INLINE int step_back(const Code& code, const float* costs, int step, int state) {
     const int ring = threadIdx.x / TEAM, first = state << code.step_bits, size = code.states() * RINGS;
     if (step >= 2)  // each step waits for the last, so it should not wait for memory too
-        for (int i = 32 * threadIdx.x; i < size; i += 32 * THREADS) asm volatile("prefetch.global.L2 [%0];" ::"l"(costs - 2 * size + i));
+        for (int i = 32 * threadIdx.x; i < size; i += 32 * THREADS)
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(costs - 2 * size + i));
     const u32 operand = targets[step][ring].operand;
     const int x = widened(operand), y = widened(operand >> 16);
     return first + cheapest(1 << code.step_bits, [&](int index) {

@@ -3,11 +3,13 @@
 import random
 from importlib import import_module
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK
+from m3q.kernels.layers import PackedExperts
 from m3q.kernels.packed import TrellisMatrices
 from m3q.kernels.tiles import tiled_rings
 from m3q.models.activation import Activation
@@ -129,6 +131,20 @@ def test_graph_replays_with_other_routing_and_a_nan_row(backend, tokens):
     graph.replay()
     assert_rows_close(outputs[:-1], expected[:-1])
     assert outputs[-1].isnan().all()
+
+
+@on_gpu
+def test_torch_compile_takes_the_layer_whole_at_any_batch_size(monkeypatch):
+    monkeypatch.setattr("m3q.kernels.layers.BACKENDS", ("trellis",))
+
+    def experts(gate_up, down, local_of, activation, dtype):
+        return PackedExperts("trellis", gate_up, down, local_of.tolist(), activation, dtype)
+
+    case = Case(SimpleNamespace(Experts=experts, obstacle=lambda _: None))
+    compiled = torch.compile(lambda *routed: case.layer(*routed) * 2, fullgraph=True, dynamic=True)
+    for tokens in (5, 90):
+        routed = case.routed(tokens)
+        assert_rows_close(compiled(*routed), 2 * case.expected(*routed))
 
 
 @pytest.mark.parametrize("is_gated", [False, True])
