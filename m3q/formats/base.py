@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from m3q.formats.faults import NOT_FINITE
 from m3q.formats.quantizer import Quantized, Quantizer
 
 DTYPES = {
@@ -117,7 +118,6 @@ class Format(ABC):
 
     is_coarse = True  # False for those in which models are published as originals
     is_source = True  # whether `quantize` may start from it
-    is_transposed = False  # whether its parts are [in, out]
     recode_error = 0.0  # the relative squared error of `recode`
     shared_suffixes: tuple[str, ...] = ()  # parts that a server takes from just one of the matrices that it fuses
     unloaded_suffixes: tuple[str, ...] = ()  # parts that a server checks and drops
@@ -158,7 +158,10 @@ class Format(ABC):
 
     @abstractmethod
     def decode(self, parts: Parts) -> torch.Tensor:
-        """The `[out, in]` matrix, in the model's own basis."""
+        """The `[out, in]` matrix, in the model's own basis.
+
+        With no kernel for the format, the plugin calls this inside CUDA graphs: it must then read no value to the host.
+        """
 
     def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor | None:
         """Weights from around each spot, one row each, decoded closely enough to tell their size.
@@ -167,12 +170,20 @@ class Format(ABC):
         """
         return None
 
+    def part_fault(self, suffix: str, part: torch.Tensor, shape: Shape, scheme: Scheme) -> str | None:
+        """Why a kernel could not use this part, judged alone. A server asks as each arrives: keep it quick."""
+        if suffix == self.suffixes[0] or not part.is_floating_point():
+            return None
+        extremes = torch.stack((part if part.itemsize > 1 else part.float()).aminmax())  # they carry any NaN
+        return None if extremes.isfinite().all() else NOT_FINITE
+
     def faults(self, parts: Parts, shape: Shape, scheme: Scheme) -> dict[str, str | None]:
         """By suffix, why a kernel could not use that part's values. `parts` has any input scale too.
 
         It takes the codes from `parts` only if it must: reading them costs as much as reading the model.
         """
-        return {}
+        present = (suffix for suffix in self.suffixes[1:] if suffix in parts)
+        return {suffix: self.part_fault(suffix, parts[suffix], shape, scheme) for suffix in present}
 
     # Sharding and repacking
 
@@ -182,7 +193,7 @@ class Format(ABC):
 
     def axes(self, suffix: str) -> tuple[int | None, int | None]:
         """The axes of a part that run along the matrix's rows and along its columns."""
-        return (1, 0) if self.is_transposed else (0, 1)
+        return 0, 1
 
     def shard(self, suffix: str, part: torch.Tensor, shape: Shape, rows: slice, columns: slice = ALL) -> torch.Tensor:
         """Cut one part down to that of a block of the matrix, such as a rank's, or the gate of a gate+up."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ UNSHIFTED_ZEROS = (
     "weight one step off. Run `m3q convert --target vllm-native`."
 )
 ASYMMETRIC_ZEROS = "holds zero points that are not the symmetric one. Quantize symmetrically."
+REORDERED = "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
 
 
 def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = None, *, less: int = 1) -> torch.Tensor:
@@ -26,8 +28,7 @@ def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = 
     return bitstream.pack(zeros, scheme.bits).repeat(shape[1] // scheme.group_size, shape[0] // 32)
 
 
-def keeps_input_order(g_idx: torch.Tensor, scheme: Scheme) -> bool:
-    return torch.equal(g_idx, torch.arange(len(g_idx), dtype=g_idx.dtype, device=g_idx.device) // scheme.group_size)
+_cached_zeros = lru_cache(maxsize=32)(symmetric_zeros)  # only to compare with
 
 
 @dataclass(frozen=True)
@@ -117,20 +118,19 @@ class Gptq(IntegerFormat):
         codes = (words.unsqueeze(-1) >> torch.arange(0, 33 - bits, bits)) & (2**bits - 1)
         return ((codes - 2 ** (bits - 1)) * scales.float().unsqueeze(-1)).flatten(-2)
 
+    def part_fault(self, suffix: str, part: torch.Tensor, shape: Shape, scheme: Scheme) -> str | None:
+        if suffix == "g_idx":
+            in_order = torch.arange(len(part), dtype=part.dtype, device=part.device) // scheme.group_size
+            return None if torch.equal(part, in_order) else REORDERED
+        if suffix != "qzeros":
+            return super().part_fault(suffix, part, shape, scheme)
+        if torch.equal(part, _cached_zeros(shape, scheme, part.device)):
+            return None
+        is_unshifted = torch.equal(part, _cached_zeros(shape, scheme, part.device, less=0))
+        return UNSHIFTED_ZEROS if is_unshifted and self.is_symmetric is not False else ASYMMETRIC_ZEROS
+
     def faults(self, parts: Parts, shape: Shape, scheme: Scheme) -> dict[str, str | None]:
-        found = {"qzeros": self._zeros_fault(parts["qzeros"], shape, scheme)}
-        if "g_idx" in parts and not keeps_input_order(parts["g_idx"], scheme):
-            found["g_idx"] = "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
+        found = {key: self.part_fault(key, parts[key], shape, scheme) for key in ("qzeros", "g_idx") if key in parts}
         if found["qzeros"] == ASYMMETRIC_ZEROS:  # no server takes it, and `decode` may not
             return found
         return found | {"scales": group_fault(parts, "scales", self.decode, 2 ** (scheme.bits - 1), is_signed=True)}
-
-    def is_symmetric_in_order(self, parts: Parts, shape: Shape, scheme: Scheme) -> bool:
-        is_symmetric = self._zeros_fault(parts["qzeros"], shape, scheme) != ASYMMETRIC_ZEROS
-        return is_symmetric and ("g_idx" not in parts or keeps_input_order(parts["g_idx"], scheme))
-
-    def _zeros_fault(self, zeros: torch.Tensor, shape: Shape, scheme: Scheme) -> str | None:
-        if torch.equal(zeros, symmetric_zeros(shape, scheme, zeros.device)):
-            return None
-        is_unshifted = torch.equal(zeros, symmetric_zeros(shape, scheme, zeros.device, less=0))
-        return UNSHIFTED_ZEROS if is_unshifted and self.is_symmetric is not False else ASYMMETRIC_ZEROS

@@ -113,6 +113,7 @@ class IntegerFormat(Format):
     """What the packings of these integers share. They hold the same words and scales, one the other's transpose."""
 
     bit_widths = BIT_WIDTHS
+    is_transposed = False  # whether its parts are [in, out]
     is_source = False  # no model is published so, and its original is better to start from
 
     def describe(self, scheme: Scheme) -> str:
@@ -131,10 +132,6 @@ class IntegerFormat(Format):
     def group_scales(self, parts: Parts) -> torch.Tensor:
         """`[out, groups]`."""
         return parts[self.suffixes[1]].T if self.is_transposed else parts[self.suffixes[1]]
-
-    def is_symmetric_in_order(self, parts: Parts, shape: Shape, scheme: Scheme) -> bool:
-        """Whether the words and scales say it all."""
-        return True
 
     @abstractmethod
     def constant_part(self, shape: Shape, scheme: Scheme) -> torch.Tensor:

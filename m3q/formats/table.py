@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme
 from m3q.formats.fp8 import BlockFp8, Mxfp8
@@ -59,6 +61,17 @@ def format_named(key: str, dialect: str | None = None) -> Format:
 def plugin_formats() -> dict[str, Format]:
     """By key, those that `quantize` writes and m3q's plugin serves: no dialect of stock vLLM declares them."""
     return {each.key: each for each in FORMATS if each.key and not each.dialects}
+
+
+def plugin_suffixes() -> list[str]:
+    """Of every part that the plugin takes: those of its own formats, and of the originals that it rounds on load."""
+    formats = (*plugin_formats().values(), *(each for each in FORMATS if not each.is_coarse))
+    return list(dict.fromkeys(suffix for each in formats for suffix in each.suffixes))
+
+
+def suffix_in_file(suffix: str, dtype: torch.dtype) -> str:
+    """Undo a renaming: vLLM's loader for M3 gives the scales of block FP8 the suffix of MXFP8's."""
+    return "weight_scale_inv" if suffix == "weight_scale" and dtype.itemsize > 1 else suffix
 
 
 def dialect_format(dialect: str) -> Format:

@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from itertools import count
 from types import ModuleType
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,6 +21,20 @@ BACKENDS = ("mixed", "humming", "torch")  # fastest first
 
 _log = logging.getLogger(__name__)
 _layers: WeakValueDictionary[str, Callable[..., torch.Tensor]] = WeakValueDictionary()
+
+
+class Matrices(Protocol):
+    """Quantized matrices of one shape, as much of them as the torch back end needs."""
+
+    rows: int
+    columns: int
+    device: torch.device
+
+    def decode(self, number: int, /) -> torch.Tensor: ...
+
+
+def _device(matrices: Matrices | PackedMatrices) -> torch.device:
+    return matrices.words.device if isinstance(matrices, PackedMatrices) else matrices.device
 
 
 @torch.library.custom_op("m3q::multiply", mutates_args=())
@@ -36,8 +51,9 @@ def _(inputs: torch.Tensor, routing: list[torch.Tensor], layer: str, width: int)
     return inputs.new_empty(inputs.shape[0], width)
 
 
-def _obstacle(name: str, matrices: PackedMatrices, dtype: torch.dtype) -> str | None:
-    device = matrices.words.device
+def _obstacle(name: str, matrices: Matrices | PackedMatrices, dtype: torch.dtype) -> str | None:
+    """Why this back end cannot run the matrices, or None if it can."""
+    device = _device(matrices)
     if name != "torch":
         if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
             return "it needs an NVIDIA GPU of SM80 or later"
@@ -52,14 +68,17 @@ def _obstacle(name: str, matrices: PackedMatrices, dtype: torch.dtype) -> str | 
 _warn_once = cache(_log.warning)
 
 
-def _backend(name: str | None, dtype: torch.dtype, *matrices: PackedMatrices) -> ModuleType:
+def _backend(
+    name: str | None, backends: Sequence[str], dtype: torch.dtype, *matrices: Matrices | PackedMatrices
+) -> ModuleType:
+    """Of a format's `backends`, return the named one, or else the first that works."""
     name = name or os.environ.get(SETTING) or "auto"
     if name not in ("auto", *BACKENDS):
         raise InputError(f"{SETTING} is {name!r}. Use auto, {', '.join(BACKENDS)}.")
     reasons: list[str] = []
-    for candidate in BACKENDS if name == "auto" else [name]:
+    for candidate in [name] if name in backends else backends:
         if not (reason := next(filter(None, (_obstacle(candidate, each, dtype) for each in matrices)), None)):
-            if reasons and matrices[0].words.is_cuda:
+            if reasons and _device(matrices[0]).type == "cuda":
                 _warn_once(f"m3q falls back to its slower {candidate} back end. {' '.join(reasons)}")
             return import_module(f"m3q.kernels.{candidate}_backend")
         reasons.append(f"The {candidate} back end cannot run {matrices[0].rows} × {matrices[0].columns}: {reason}.")
@@ -79,9 +98,17 @@ class _Layer:
 
 
 class PackedLinear(_Layer):
-    def __init__(self, name: str, matrix: PackedMatrices, dtype: torch.dtype, backend: str | None = None) -> None:
-        """It takes the matrix over, and may repack it in place."""
-        super().__init__(name, _backend(backend, dtype, matrix).Linear(matrix, dtype), matrix.rows)
+    def __init__(
+        self,
+        name: str,
+        matrix: Matrices | PackedMatrices,
+        dtype: torch.dtype,
+        backend: str | None = None,
+        *,
+        backends: Sequence[str] = BACKENDS,
+    ) -> None:
+        """`matrix` may be repacked in place, and must not be used afterwards."""
+        super().__init__(name, _backend(backend, backends, dtype, matrix).Linear(matrix, dtype), matrix.rows)
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._run(inputs)
@@ -91,16 +118,18 @@ class PackedExperts(_Layer):
     def __init__(
         self,
         name: str,
-        gate_up: PackedMatrices,
-        down: PackedMatrices,
+        gate_up: Matrices | PackedMatrices,
+        down: Matrices | PackedMatrices,
         local_of: list[int],
         activation: Activation,
         dtype: torch.dtype,
         backend: str | None = None,
+        *,
+        backends: Sequence[str] = BACKENDS,
     ) -> None:
         """`local_of` gives each of the layer's experts its place in the matrices, or -1 if another rank has it."""
-        places = torch.tensor(local_of, dtype=torch.int32, device=down.words.device)
-        kernel = _backend(backend, dtype, gate_up, down).Experts(gate_up, down, places, activation, dtype)
+        places = torch.tensor(local_of, dtype=torch.int32, device=_device(down))
+        kernel = _backend(backend, backends, dtype, gate_up, down).Experts(gate_up, down, places, activation, dtype)
         super().__init__(name, kernel, down.rows)
 
     def __call__(self, inputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,7 @@ def serve_command(name: str, settings: ServeSettings) -> tuple[list[str], list[s
 
 
 def _budget(source: Source, index: ModelIndex, settings: ServeSettings, given: Mapping[str, str]) -> ServingBudget:
-    """The plan file's or else the checkpoint's, with what this command line changes."""
+    """Return the plan file's serving budget, or else the checkpoint's, with what the command line changes."""
     budget = PlanFile.load(settings.plan, extent_of(index.architecture)).serving if settings.plan else None
     if not budget:
         manifest = Manifest.of(source.folder)
@@ -71,7 +71,7 @@ def _budget(source: Source, index: ModelIndex, settings: ServeSettings, given: M
 
 
 def _gpus(settings: ServeSettings, budget: ServingBudget, given: Mapping[str, str]) -> Gpus | None:
-    """None leaves them to the budget."""
+    """Return the GPUs to serve on, or None to take the budget's."""
     gpus = serving_gpus(settings.gpus, budget.gpus)
     if not given.keys() & (_PARALLEL_SIZES | _BEYOND_THE_ESTIMATE):
         return gpus
@@ -82,7 +82,7 @@ def _gpus(settings: ServeSettings, budget: ServingBudget, given: Mapping[str, st
 
 
 def _replaced_flags(given: Mapping[str, str]) -> set[str]:
-    """Those that the user gave, and those that would contradict them."""
+    """Return the flags that m3q must leave out: the user's own, and any that would contradict those."""
     replaced = set(given)
     if replaced & _PARALLEL_SIZES:
         replaced |= {*_PARALLEL_SIZES, "--enable-expert-parallel"}
@@ -94,7 +94,7 @@ def _replaced_flags(given: Mapping[str, str]) -> set[str]:
 
 
 def _given_options(passed: Sequence[str]) -> dict[str, str]:
-    """Each flag, with what follows it."""
+    """Map each flag of the user's to the word that follows it."""
     pairs = zip(passed, [*passed[1:], ""], strict=False)
     return {_flag(word): word.partition("=")[2] or after for word, after in pairs if word.startswith("-")}
 

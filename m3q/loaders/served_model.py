@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 from m3q.checkpoint.reader import Checkpoint
 from m3q.checkpoint.source import Source
 from m3q.configs.budget import Budget
-from m3q.configs.plan import BIT_WIDTHS, Plan, choices_text
+from m3q.configs.plan import Plan
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme, Shape, TensorSpec
-from m3q.formats.table import PLAIN, formats_for
+from m3q.formats.table import PLAIN, formats_for, plugin_formats
 from m3q.models.architecture import Architecture
 from m3q.models.dialects.auto_round import DeclaredSchemes
 from m3q.models.families.base import Family
@@ -76,7 +76,8 @@ class ServedModel:
         roles = (role for module in modules for role in module.members if role.kind is not Kind.HEAD)
         matrices = {role: _checked(Matrix(family.name_of(role), shapes[role], scheme_of(role))) for role in roles}
         by_prefix = {module.prefix: module for module in modules if module.members[0] in matrices}
-        return cls(architecture, by_prefix, matrices, () if is_packed else formats, not is_packed and bool(method))
+        originals = () if is_packed else tuple(each for each in formats if not each.is_coarse)
+        return cls(architecture, by_prefix, matrices, originals, not is_packed and bool(method))
 
 
 def _declared(section: Mapping[str, Any], family: Family) -> Callable[[Role], Scheme]:
@@ -96,7 +97,7 @@ def _declared(section: Mapping[str, Any], family: Family) -> Callable[[Role], Sc
 
 
 def plan_from(settings: Mapping[str, Any] | None, config: Mapping[str, Any]) -> Plan:
-    """The settings mean what `m3q quantize`'s flags of the same names do."""
+    """Make the plan for rounding on load. The settings mean what `m3q quantize`'s flags of the same names do."""
     is_known = isinstance(settings, Mapping) and all(isinstance(v, _SETTINGS.get(k, ())) for k, v in settings.items())
     if not settings or not is_known:
         raise InputError(
@@ -108,20 +109,29 @@ def plan_from(settings: Mapping[str, Any] | None, config: Mapping[str, Any]) -> 
 
 
 def _checked(matrix: Matrix) -> Matrix:
-    (rows, columns), scheme = matrix.shape, matrix.scheme
+    """Refuse a scheme that the plugin does not serve, and spell out a group size of -1, which is a whole row."""
+    (rows, columns), scheme, format = matrix.shape, matrix.scheme, matrix.scheme.format
     if scheme == PLAIN:
         return matrix
-    group_size = columns if scheme.group_size == -1 else scheme.group_size
-    if scheme.bits not in BIT_WIDTHS or group_size <= 0 or group_size % 32 or columns % group_size or rows % 32:
+    if format.key not in plugin_formats():
+        raise InputError(f"config.json declares {matrix.name} to m3q's plugin as {scheme}. {convert_advice()}")
+    if scheme.bits not in format.bit_widths:
+        widths = ", ".join(map(str, format.bit_widths))
+        raise InputError(f"{matrix.name} has {scheme.bits} bits, and {format.name} has {widths}. Quantize it again.")
+    scheme = replace(scheme, group_size=columns) if scheme.group_size == -1 else scheme
+    if format.group_size is None and (scheme.group_size <= 0 or scheme.group_size % 32):
+        raise InputError(f"{matrix.name} is {scheme}. Quantize it with a group size that is a multiple of 32.")
+    height, width = format.block(scheme)
+    if rows % height or columns % width:
         raise InputError(
-            f"{matrix.name} is {rows} × {columns} at {scheme}. m3q serves {choices_text(BIT_WIDTHS)} bits, with rows "
-            "and groups in multiples of 32. Quantize it with another group size."
+            f"{matrix.name} is {rows} × {columns}, and {scheme} needs multiples of {height} × {width}. "
+            "Quantize it with another group size or format."
         )
-    return Matrix(matrix.name, matrix.shape, Scheme(scheme.format, scheme.bits, group_size))
+    return replace(matrix, scheme=scheme)
 
 
 def check_if_present(name: str, revision: str | None, config: Mapping[str, Any]) -> bool:
-    """False if the shards are not on this machine, as for a hub id at first, or a model streamed from a bucket."""
+    """Check the shards' headers. Returns False if they are not here, as for a hub id at first, or a bucket."""
     source = Source(name, Path(name)) if Path(name).is_dir() else Source.cached(name, revision)
     if not source or not source.is_complete() or not any(source.folder.glob("*.safetensors")):
         return False

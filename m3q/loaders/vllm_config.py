@@ -63,7 +63,7 @@ class MixedConfig(QuantizationConfig):
 
     @staticmethod
     def get_checkpoint_weight_mapper() -> Any:
-        """vLLM's own drops `g_idx` unread, and a reordered matrix would then get the wrong scales."""
+        """Keep every tensor. vLLM's own mapper drops GPTQ's order of inputs unread, and it has to be checked."""
         from vllm.model_executor.models.utils import WeightsMapper
 
         return WeightsMapper()
@@ -85,13 +85,13 @@ class MixedConfig(QuantizationConfig):
         return MIXED if claims(hf_quant_cfg, getattr(hf_config, "model_type", None)) else None
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        """vLLM calls this before it starts any worker."""
+        """Note the model's config and check its files. vLLM calls this before it starts any worker."""
         self._model_config = hf_config.to_dict() | {"quantization_config": self._section}
         self._unchecked = model_name, revision
         self.check_files()
 
     def check_files(self) -> None:
-        """Once, as soon as the files are here: a hub model's arrive only as it loads."""
+        """Check the shards' headers once, as soon as they are here: a hub model's arrive only as it loads."""
         from m3q.loaders.served_model import check_if_present
 
         if self._unchecked and check_if_present(*self._unchecked, self._model_config):

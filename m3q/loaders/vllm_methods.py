@@ -11,8 +11,7 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, Unqu
 from vllm.model_executor.model_loader.reload import types as reload_types
 
 from m3q.errors import InputError
-from m3q.formats.table import PLAIN
-from m3q.loaders.receiver import SUFFIXES
+from m3q.formats.table import PLAIN, plugin_suffixes
 from m3q.loaders.served_model import ServedModel
 from m3q.loaders.weights import ExpertWeights, LinearWeights, Rank
 from m3q.models.served import ServedModule
@@ -31,18 +30,18 @@ def method_for(layer: Any, prefix: str, model: ServedModel, check_files: Callabl
     return None
 
 
-def _add_inlets(layer: torch.nn.Module, stems: tuple[str, ...], load: Callable[..., Any]) -> None:
-    """vLLM hands each tensor to the `weight_loader` of the parameter with its name. These hold nothing."""
+def _add_placeholders(layer: torch.nn.Module, stems: tuple[str, ...], load: Callable[..., Any]) -> None:
+    """Register an empty parameter for each suffix, since vLLM hands a tensor to the `weight_loader` of its namesake."""
     for stem in stems:
-        for suffix in SUFFIXES:
-            inlet: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
-            inlet.weight_loader = partial(load, suffix)
-            inlet.weight_loader.__name__ = "load"  # a reload reads it, on the way to being refused
-            layer.register_parameter(stem + suffix, inlet)
+        for suffix in plugin_suffixes():
+            placeholder: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            placeholder.weight_loader = partial(load, suffix)
+            placeholder.weight_loader.__name__ = "load"  # a reload reads it, on the way to being refused
+            layer.register_parameter(stem + suffix, placeholder)
 
 
 class _ReloadGuard(torch.nn.Module):
-    """vLLM asks it before a reload changes any weight, so the server goes on serving."""
+    """Refuses a reload of the weights. vLLM asks it before changing any, so the server goes on serving."""
 
     def validate_weight_reload(self) -> None:
         raise InputError("m3q's packed weights cannot be reloaded in place. Restart vLLM.")
@@ -53,9 +52,9 @@ if hasattr(reload_types, "WeightReloadValidator"):  # 0.33 does not ask, and is 
 
 
 def _finish_loading(layer: torch.nn.Module, stems: tuple[str, ...]) -> None:
-    """Remove the inlets, so that code which reaches for a `weight` fails, and does not find an empty one."""
+    """Remove the placeholders, so that code which reaches for a `weight` fails, and does not find an empty one."""
     for stem in stems:
-        for suffix in SUFFIXES:
+        for suffix in plugin_suffixes():
             delattr(layer, stem + suffix)
     layer.add_module("reload_guard", _ReloadGuard())
 
@@ -76,7 +75,7 @@ class LinearMethod(LinearMethodBase):
     ) -> None:
         own = output_partition_sizes, input_size_per_partition, Rank(layer.tp_rank, layer.tp_size)
         self.weights = LinearWeights(self._model, self._module, *own, params_dtype, torch.get_default_device())
-        _add_inlets(layer, ("",), self._load)
+        _add_placeholders(layer, ("",), self._load)
 
     def _load(self, suffix: str, param: Any, loaded_weight: torch.Tensor, shard_id: Hashable = None) -> None:
         self.weights.receive(shard_id, suffix, loaded_weight)
@@ -90,7 +89,7 @@ class LinearMethod(LinearMethodBase):
 
 
 class ExpertsMethod(FusedMoEMethodBase):
-    """With no `moe_kernel`, vLLM routes, runs the shared expert, and gathers and reduces across ranks."""
+    """Runs the routed experts. Since it has no `moe_kernel`, vLLM routes, adds the shared expert, and reduces."""
 
     _STEMS = ("w13_", "w2_")
 
@@ -117,7 +116,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             torch.get_default_device(),
             is_on_vllms_list if parallel.enable_ep_weight_filter else None,
         )
-        _add_inlets(layer, self._STEMS, self._load)
+        _add_placeholders(layer, self._STEMS, self._load)
 
     def _load(
         self,

@@ -9,10 +9,10 @@ import torch
 
 from m3q.errors import InputError
 from m3q.formats.table import PLAIN
+from m3q.kernels.holders import Holder, WeightShard, holder_type
 from m3q.kernels.layers import PackedExperts, PackedLinear
-from m3q.kernels.packed import PackedMatrices
 from m3q.kernels.tiles import STEP_COLUMNS
-from m3q.loaders.receiver import Receiver, Share
+from m3q.loaders.receiver import Receiver
 from m3q.loaders.served_model import Matrix, ServedModel, convert_advice
 from m3q.models.roles import DOWN, GATE, UP, Kind, Role
 from m3q.models.served import ServedModule
@@ -32,18 +32,27 @@ class Rank:
     count: int = 1
 
 
-def _packed_share(matrices: PackedMatrices, number: int, first_row: int, rows: slice, columns: slice) -> Share:
-    place = slice(first_row, first_row + rows.stop - rows.start)
-    return Share(rows, columns, matrices.words_of(number)[place], matrices.scales[number, place])
+def _holder_type(matrices: Sequence[Matrix]) -> type[Holder]:
+    """Return the holder of matrices that one kernel must multiply."""
+    kind = holder_type(matrices[0].scheme)
+    if other := next((each for each in matrices if each.scheme.format != matrices[0].scheme.format), None):
+        raise InputError(f"{matrices[0].name} and {other.name} differ in format. Quantize a layer's experts in one.")
+    assert kind  # `ServedModel` has refused all other formats
+    return kind
 
 
-def _common_group(matrices: Sequence[Matrix], columns: int) -> int:
-    return math.gcd(STEP_COLUMNS, columns, *(matrix.scheme.group_size for matrix in matrices))
-
-
-def _require_loading(prefix: str, loading: Sequence[object]) -> None:
-    if not loading:
+def _require_loading(prefix: str, loading: Sequence[Holder] | None) -> None:
+    if loading is None:
         raise InputError(f"{prefix} is loaded and repacked already, and cannot be reloaded in place. Restart vLLM.")
+
+
+def _require_whole_blocks(name: str, shard: WeightShard, block: tuple[int, int], ranks: int) -> None:
+    for side, own, unit in zip(("outputs", "inputs"), shard.shape, block, strict=True):
+        if own % unit:
+            raise InputError(
+                f"{name} would have {own} {side} on each of {ranks} ranks, and packed ones come in multiples of "
+                f"{unit}. Use a smaller --tensor-parallel-size, with --pipeline-parallel-size."
+            )
 
 
 class LinearWeights:
@@ -59,36 +68,25 @@ class LinearWeights:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._prefix, self._dtype = module.prefix, dtype
+        self._prefix = module.prefix
         self._receivers: dict[Hashable, Receiver] = {}
-        self._loading: list[PackedMatrices | torch.Tensor] = []
-        self._runs: list[PackedLinear | torch.Tensor] = []
+        self._runs: list[PackedLinear | torch.Tensor] = []  # one for each run of matrices that have the same scheme
         roles = sorted(module.members, key=lambda role: role.kind is Kind.INDEXER)  # vLLM puts the indexer last
-        members = [(role, model.matrices[role], rows) for role, rows in zip(roles, own_rows, strict=True)]
-        columns = even_span(members[0][1].shape[1], own_columns, rank)
-        for scheme, alike in groupby(members, key=lambda member: member[1].scheme):
-            run, first = list(alike), 0
-            shape = sum(rows for *_, rows in run), own_columns
-            if scheme == PLAIN:
-                self._loading.append(torch.empty(shape, dtype=dtype, device=device))
-            elif own_columns % 32:
-                raise InputError(
-                    f"{run[0][1].name} would have {own_columns} inputs on each of {rank.count} ranks, and packed ones "
-                    "come in multiples of 32. Use a smaller --tensor-parallel-size, with --pipeline-parallel-size."
-                )
-            else:
-                self._loading.append(
-                    PackedMatrices(shape, [scheme.bits], _common_group([run[0][1]], own_columns), device)
-                )
-            for role, matrix, count in run:
-                rows, target = even_span(matrix.shape[0], count, rank), self._loading[-1]
-                share = (
-                    Share(rows, columns, target[first : first + count])
-                    if isinstance(target, torch.Tensor)
-                    else _packed_share(target, 0, first, rows, columns)
-                )
+        matrices, shards, holders = model.matrices, {}, []
+        for role, count in zip(roles, own_rows, strict=True):
+            shape = matrices[role].shape
+            spans = even_span(shape[0], count, rank), even_span(shape[1], own_columns, rank)
+            shards[role] = WeightShard(shape, matrices[role].scheme, *spans)
+        for scheme, alike in groupby(roles, key=lambda role: matrices[role].scheme):
+            run = list(alike)
+            kind = _holder_type([matrices[role] for role in run])
+            for role in run:
+                _require_whole_blocks(matrices[role].name, shards[role], kind.block(scheme), rank.count)
+            holders.append(holder := kind([[shards[role] for role in run]], dtype, device))
+            for role in run:
                 shard_id = _SHARD_IDS.get((role.kind, role.part), _SHARD_IDS.get((None, role.part)))
-                self._receivers[shard_id], first = Receiver(matrix, share, model.source_formats), first + count
+                self._receivers[shard_id] = Receiver(matrices[role].name, shards[role], holder, model.source_formats)
+        self._loading: list[Holder] | None = holders
 
     def receive(self, shard_id: Hashable, suffix: str, tensor: torch.Tensor) -> None:
         _require_loading(self._prefix, self._loading)
@@ -102,10 +100,10 @@ class LinearWeights:
         for receiver in self._receivers.values():
             receiver.require_complete()
         self._runs = [
-            run if isinstance(run, torch.Tensor) else PackedLinear(self._prefix, run, self._dtype)
-            for run in self._loading
+            holder.matrices if isinstance(holder.matrices, torch.Tensor) else holder.linear(self._prefix)
+            for holder in self._loading or ()
         ]
-        self._receivers, self._loading = {}, []
+        self._receivers, self._loading = {}, None
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs = [inputs @ run.T if isinstance(run, torch.Tensor) else run(inputs) for run in self._runs]
@@ -126,35 +124,36 @@ class ExpertWeights:
         is_given: Callable[[int], bool] | None = None,
     ) -> None:
         """`is_given` says which experts to hold, if the caller has decided that."""
-        self._model, self._prefix, self._dtype = model, module.prefix, dtype
+        self._model, self._prefix = model, module.prefix
         layer, architecture = module.members[0].layer or 0, model.architecture
         experts = [_expert_matrices(model, layer, number) for number in range(architecture.experts)]
+        kind = _holder_type([matrix for expert in experts for matrix in expert.values()])
         sizes = [sum(matrix.scheme.bits for matrix in expert.values()) for expert in experts]
         held = list(filter(is_given, range(len(experts)))) if is_given else dealt_experts(sizes, expert_rank, layer)
-        # With whole groups no scale is held twice, and with whole steps the fast kernel can run.
+        # The channels are the rows of gate and up, and the columns of down.
+        blocks = (kind.block(matrix.scheme)[part == DOWN] for expert in experts for part, matrix in expert.items())
+        # With whole steps, the fast kernel can run.
         width, hidden = architecture.expert_width, slice(0, architecture.hidden_size)
-        span = channel_span(width, math.gcd(width, STEP_COLUMNS), tensor_rank, layer)
-        own = span.stop - span.start
-        self._held = held if own else []
+        span = channel_span(width, math.lcm(math.gcd(width, STEP_COLUMNS), *blocks), tensor_rank, layer)
+        self._held = held if span.stop > span.start else []
 
-        def packed(shape: tuple[int, int], *parts: str) -> PackedMatrices:
-            group_size = _common_group([expert[part] for expert in experts for part in parts], shape[1])
-            return PackedMatrices(shape, [experts[n][parts[0]].scheme.bits for n in self._held], group_size, device)
-
-        gate_up, down = packed((2 * own, hidden.stop), GATE, UP), packed((hidden.stop, own), DOWN)
-        places = {GATE: (gate_up, 0, span, hidden), UP: (gate_up, own, span, hidden), DOWN: (down, 0, hidden, span)}
-        self._receivers = {
-            (number, part): Receiver(
-                experts[number][part], _packed_share(target, local, first, rows, columns), model.source_formats
-            )
-            for local, number in enumerate(self._held)
-            for part, (target, first, rows, columns) in places.items()
-        }
-        self._loading = [gate_up, down]
+        self._receivers: dict[tuple[int, str], Receiver] = {}
         self._layer: PackedExperts | None = None
 
+        def holder_of(parts: Sequence[str], rows: slice, columns: slice) -> Holder:
+            matrices = {(number, part): experts[number][part] for number in self._held for part in parts}
+            shards = {key: WeightShard(each.shape, each.scheme, rows, columns) for key, each in matrices.items()}
+            holder = kind([[shards[number, part] for part in parts] for number in self._held], dtype, device)
+            for key, shard in shards.items():
+                self._receivers[key] = Receiver(matrices[key].name, shard, holder, model.source_formats)
+            return holder
+
+        self._loading: list[Holder] | None = (
+            [holder_of((GATE, UP), span, hidden), holder_of((DOWN,), hidden, span)] if self._held else []
+        )
+
     def receive(self, expert: int, shard_id: str, suffix: str, tensor: torch.Tensor) -> bool:
-        """False for an expert that another rank holds."""
+        """Take one tensor. Returns False if another rank holds its expert."""
         _require_loading(self._prefix, self._loading)
         if receiver := self._receivers.get((expert, _EXPERT_PARTS[shard_id])):
             receiver.receive(suffix, tensor)
@@ -163,15 +162,15 @@ class ExpertWeights:
     def finish(self) -> None:
         for receiver in self._receivers.values():
             receiver.require_complete()
-        if self._held:
+        if self._loading:
             architecture, places = self._model.architecture, {number: local for local, number in enumerate(self._held)}
             local_of = [places.get(number, -1) for number in range(architecture.experts)]
             gate_up, down = self._loading
-            self._layer = PackedExperts(self._prefix, gate_up, down, local_of, architecture.activation, self._dtype)
-        self._receivers, self._loading = {}, []
+            self._layer = gate_up.experts(self._prefix, down, local_of, architecture.activation)
+        self._receivers, self._loading = {}, None
 
     def __call__(self, inputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return self._layer(inputs, ids, weights) if self._held and self._layer else torch.zeros_like(inputs)
+        return self._layer(inputs, ids, weights) if self._layer else torch.zeros_like(inputs)
 
 
 def _expert_matrices(model: ServedModel, layer: int, number: int) -> dict[str, Matrix]:
@@ -186,7 +185,7 @@ def _expert_matrices(model: ServedModel, layer: int, number: int) -> dict[str, M
 
 
 def dealt_experts(sizes: Sequence[int], rank: Rank, layer: int) -> list[int]:
-    """Largest first, each to the rank that has least: runs of ids could differ by half in bytes."""
+    """Return a rank's experts. The largest go first, each to the emptiest rank: runs of ids could differ by half."""
     loads, hands = [0] * rank.count, [list[int]() for _ in range(rank.count)]
     for expert in sorted(range(len(sizes)), key=lambda expert: -sizes[expert]):
         hands[lightest := loads.index(min(loads))].append(expert)
@@ -195,12 +194,12 @@ def dealt_experts(sizes: Sequence[int], rank: Rank, layer: int) -> list[int]:
 
 
 def channel_span(width: int, unit: int, rank: Rank, layer: int) -> slice:
-    """Whole units of each expert's inner width. Where they do not divide evenly, the larger shares go round."""
+    """Return a rank's channels of every expert, in whole units. Spare units go to other ranks in each layer."""
     units, turn = width // unit, (rank.number + layer) % rank.count
     return slice(units * turn // rank.count * unit, units * (turn + 1) // rank.count * unit)
 
 
 def even_span(size: int, own: int, rank: Rank) -> slice:
-    """vLLM's own rule for a linear layer: equal runs, repeated where there are fewer than ranks, as of KV heads."""
+    """Return a rank's rows or columns as vLLM cuts them: equal runs, repeated if too few, as KV heads may be."""
     start = rank.number * (size // own) // rank.count * own
     return slice(start, start + own)

@@ -11,9 +11,9 @@ from m3q.formats.table import formats_for
 
 def decode(parts, shape, config=None):
     specs = {suffix: TensorSpec.of(tensor) for suffix, tensor in parts.items()}
-    storage = next(storage for storage in formats_for(config or {}) if storage.claims(specs))
-    assert storage.layout(shape, specs) == specs
-    return storage, storage.decode(parts).float()
+    format = next(format for format in formats_for(config or {}) if format.claims(specs))
+    assert format.layout(shape, format.scheme_of(shape, specs), specs) == specs
+    return format, format.decode(parts).float()
 
 
 def fp8_ones(*shape):
@@ -23,15 +23,15 @@ def fp8_ones(*shape):
 @pytest.mark.parametrize("suffix", ["weight_scale_inv", "weight_scale"])
 def test_mxfp8_scale_bytes_are_exponents(suffix):
     parts = {"weight": fp8_ones(1, 64), suffix: torch.tensor([[127, 120]], dtype=torch.uint8)}
-    storage, weight = decode(parts, (1, 64), {"weight_block_size": [1, 32]})
-    assert isinstance(storage, Mxfp8)
+    format, weight = decode(parts, (1, 64), {"weight_block_size": [1, 32]})
+    assert isinstance(format, Mxfp8)
     assert weight.tolist() == [[1.0] * 32 + [2**-7] * 32]
 
 
 def test_block_fp8_scale_changes_at_row_128_of_192():
     parts = {"weight": fp8_ones(192, 160), "weight_scale_inv": torch.tensor([[2.0, 3.0], [5.0, 7.0]])}
-    storage, weight = decode(parts, (192, 160))
-    assert isinstance(storage, BlockFp8)
+    format, weight = decode(parts, (192, 160))
+    assert isinstance(format, BlockFp8)
     assert weight[:, 0].tolist() == [2.0] * 128 + [5.0] * 64
     assert weight[-1].tolist() == [5.0] * 128 + [7.0] * 32
 

@@ -6,17 +6,20 @@ import random
 import pytest
 import torch
 
-from m3q.configs.plan import BIT_WIDTHS
 from m3q.configs.quantization import AUTO_ROUND
 from m3q.errors import InputError
+from m3q.eval.backends.local import LocalModel, Placement
 from m3q.formats.integer import round_to_nearest
 from m3q.formats.table import INT, PLAIN
 from m3q.loaders.served_model import ServedModel, claims
 from m3q.loaders.weights import ExpertWeights, LinearWeights, Rank, dealt_experts
 from m3q.models.dialects.auto_round import auto_round_config
 from m3q.models.families.table import family_of
+from m3q.models.model import Model
+from m3q.models.ragged import Run
 from m3q.models.roles import DOWN, Kind
 from tests import tiny
+from tests.formats import toy
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE, TOLERANCE = (torch.bfloat16, 1e-2) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
@@ -28,7 +31,7 @@ SHARD_IDS = {"gate": "w1", "up": "w3", "down": "w2"}
 class Checkpoint:
     """A tiny M3 whose experts are 384 wide: at two ranks, as M2's 1,536 at eight, that is a group and a half."""
 
-    def __init__(self):
+    def __init__(self, format):
         torch.manual_seed(0)
         self.source_config = tiny.m3_config()
         self.source_config["text_config"] |= {"intermediate_size": 384, "shared_intermediate_size": 384}
@@ -37,12 +40,13 @@ class Checkpoint:
         self.source, self.stored, self.decoded, schemes = {}, {}, {}, {}
         for role, shape in ((role, shape) for role, shape in shapes.items() if role.layer == 1 and len(shape) == 2):
             self.source[role] = weight = (torch.randn(shape) * 3 * shape[1] ** -0.5).bfloat16()
-            bits = BIT_WIDTHS[(role.expert + (role.part == DOWN)) % 4] if role.kind is Kind.EXPERT else 8
-            scheme = PLAIN if role.kind in (Kind.INDEXER, Kind.ROUTER) else INT.scheme(bits, 128)
-            rounded = None if scheme == PLAIN else round_to_nearest(weight, scheme)
-            self.stored[role] = INT.encode(rounded) if rounded else {"weight": weight}
+            widths = format.bit_widths
+            bits = widths[(role.expert + (role.part == DOWN)) % len(widths)] if role.kind is Kind.EXPERT else 8
+            scheme = PLAIN if role.kind in (Kind.INDEXER, Kind.ROUTER) else format.scheme(bits, 128)
+            rounded = None if scheme == PLAIN else format.round_to_nearest(weight, scheme)
+            self.stored[role] = format.encode(rounded) if rounded else {"weight": weight}
             self.decoded[role], schemes[family.name_of(role)] = rounded.decode() if rounded else weight.float(), scheme
-        self.section = auto_round_config(AUTO_ROUND, schemes, family.layers_prefix)
+        self.section = auto_round_config(AUTO_ROUND, schemes, family.layers_prefix) | {"group_size": 128}
         self.model = ServedModel.of(self.source_config | {"quantization_config": self.section})
 
     def arrivals(self, prefix):
@@ -61,7 +65,19 @@ class Checkpoint:
 
 @pytest.fixture(scope="module")
 def checkpoint():
-    return Checkpoint()
+    return Checkpoint(INT)
+
+
+@pytest.fixture
+def toy_checkpoint(monkeypatch):
+    toy.install(monkeypatch)
+    return Checkpoint(toy.TOY)
+
+
+@pytest.fixture(params=["checkpoint", "toy_checkpoint"], ids=["int", "toy"])
+def either(request):
+    """For the packed kernels, and for the path of a format that has none."""
+    return request.getfixturevalue(request.param)
 
 
 def loaded_experts(model, arrivals, tensor_rank=Rank(), expert_rank=Rank()):  # noqa: B008
@@ -82,16 +98,16 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize(("tensor_ranks", "expert_ranks"), [(1, 1), (2, 1), (4, 1), (1, 3), (2, 2)])
-def test_ranks_add_up_to_the_whole_layer(checkpoint, tensor_ranks, expert_ranks):
+def test_ranks_add_up_to_the_whole_layer(either, tensor_ranks, expert_ranks):
     ranks = [(Rank(t, tensor_ranks), Rank(e, expert_ranks)) for t in range(tensor_ranks) for e in range(expert_ranks)]
-    layers = [loaded_experts(checkpoint.model, checkpoint.arrivals(EXPERTS), *pair) for pair in ranks]
+    layers = [loaded_experts(either.model, either.arrivals(EXPERTS), *pair) for pair in ranks]
     for batch in (routed(3), routed(90)):
-        assert_close(sum(layer(*batch).float() for layer in layers), checkpoint.expected(*batch))
+        assert_close(sum(layer(*batch).float() for layer in layers), either.expected(*batch))
 
 
 @pytest.mark.gpu
-def test_loaded_layer_replays_in_a_graph_beside_a_nan_row(checkpoint):
-    layer, captured = loaded_experts(checkpoint.model, checkpoint.arrivals(EXPERTS)), routed(4)
+def test_loaded_layer_replays_in_a_graph_beside_a_nan_row(either):
+    layer, captured = loaded_experts(either.model, either.arrivals(EXPERTS)), routed(4)
     layer(*captured)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = layer(*captured)
@@ -100,35 +116,35 @@ def test_loaded_layer_replays_in_a_graph_beside_a_nan_row(checkpoint):
     captured[0][3] = torch.nan
     graph.replay()
     assert torch.equal(outputs[:3], layer(*(tensor[:3] for tensor in captured)))
-    assert_close(outputs[:3], checkpoint.expected(*(tensor[:3] for tensor in captured)))
+    assert_close(outputs[:3], either.expected(*(tensor[:3] for tensor in captured)))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_packed_qkv_run_beside_the_plain_indexer_on_every_rank(checkpoint, ranks):
-    module, inputs = checkpoint.model.modules[QKV], routed(5)[0]
+def test_packed_qkv_run_beside_the_plain_indexer_on_every_rank(either, ranks):
+    module, inputs = either.model.modules[QKV], routed(5)[0]
     roles = [role for kind in (Kind.ATTENTION, Kind.INDEXER) for role in module.members if role.kind is kind]
-    heads = [checkpoint.decoded[role].split(32) for role in roles]
+    heads = [either.decoded[role].split(32) for role in roles]
     for rank in range(ranks):
         own = [torch.cat(each[rank * len(each) // ranks :][: max(len(each) // ranks, 1)]) for each in heads]
-        layer = LinearWeights(checkpoint.model, module, [len(m) for m in own], 128, Rank(rank, ranks), DTYPE, DEVICE)
-        for role, suffix, tensor in checkpoint.arrivals(QKV):
+        layer = LinearWeights(either.model, module, [len(m) for m in own], 128, Rank(rank, ranks), DTYPE, DEVICE)
+        for role, suffix, tensor in either.arrivals(QKV):
             layer.receive("index_" * (role.kind is Kind.INDEXER) + role.part, suffix, tensor)
         layer.finish()
         assert_close(layer(inputs), inputs.cpu().float() @ torch.cat(own).T)
 
 
-def test_linear_cut_inside_a_group_gives_the_same_sum_or_says_what_works(checkpoint):
+def test_linear_cut_inside_a_group_gives_the_same_sum_or_says_what_works(either):
     prefix, total = f"{LAYER}.block_sparse_moe.shared_experts.down_proj", 0
-    module, inputs = checkpoint.model.modules[prefix], torch.randn(5, 384, device=DEVICE).to(DTYPE)
+    module, inputs = either.model.modules[prefix], torch.randn(5, 384, device=DEVICE).to(DTYPE)
     for rank, own in enumerate(inputs.chunk(2, dim=1)):
-        layer = LinearWeights(checkpoint.model, module, [128], 192, Rank(rank, 2), DTYPE, DEVICE)
-        for _, suffix, tensor in checkpoint.arrivals(prefix):
+        layer = LinearWeights(either.model, module, [128], 192, Rank(rank, 2), DTYPE, DEVICE)
+        for _, suffix, tensor in either.arrivals(prefix):
             layer.receive(None, suffix, tensor)
         layer.finish()
         total += layer(own).float()
-    assert_close(total, inputs.cpu().float() @ checkpoint.decoded[module.members[0]].T)
+    assert_close(total, inputs.cpu().float() @ either.decoded[module.members[0]].T)
     with pytest.raises(InputError, match="--tensor-parallel-size"):
-        LinearWeights(checkpoint.model, module, [128], 48, Rank(0, 8), DTYPE, DEVICE)
+        LinearWeights(either.model, module, [128], 48, Rank(0, 8), DTYPE, DEVICE)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +165,67 @@ def test_missing_doubled_or_damaged_tensor_is_named(checkpoint, suffix, damage, 
     ]
     with pytest.raises(InputError, match=f"{EXPERTS}.5.{words}"):
         loaded_experts(checkpoint.model, arrivals)
+
+
+def test_format_with_no_kernel_keeps_copies_of_only_its_shards(toy_checkpoint):
+    model, batch, arrivals = toy_checkpoint.model, routed(9), toy_checkpoint.arrivals(EXPERTS)
+    layer = loaded_experts(model, arrivals, Rank(0, 3))
+    before, kernel = layer(*batch), layer._layer._kernel
+    kept = [
+        part for each in (kernel._gate_up, kernel._down) for parts in each._parts.values() for part in parts.values()
+    ]
+    assert sum(part.untyped_storage().nbytes() for part in kept) < 0.35 * sum(part.nbytes for *_, part in arrivals)
+    for *_, part in arrivals:
+        part.zero_()  # as a loader that reuses its buffer
+    assert before.any() and torch.equal(layer(*batch), before)
+
+
+@pytest.mark.parametrize(
+    ("factor", "words"), [(torch.nan, "holds NaN"), (-1, "must be positive"), (0, "holds only zeros")]
+)
+def test_formats_own_checks_stop_the_load(toy_checkpoint, factor, words):
+    toy_checkpoint.stored[toy_checkpoint.model.modules[EXPERTS].members[0]]["toy_scales"] *= factor
+    with pytest.raises(InputError, match=f"{EXPERTS}.0.w1.toy_scales {words}"):
+        loaded_experts(toy_checkpoint.model, toy_checkpoint.arrivals(EXPERTS))
+
+
+def test_rank_with_only_dead_channels_is_not_refused(toy_checkpoint):
+    model, gate, batch = toy_checkpoint.model, toy_checkpoint.model.modules[EXPERTS].members[0], routed(40)
+    toy_checkpoint.stored[gate]["toy_scales"][:128] = toy_checkpoint.decoded[gate][:128] = 0
+    layers = [loaded_experts(model, toy_checkpoint.arrivals(EXPERTS), Rank(number, 3)) for number in range(3)]
+    assert_close(sum(layer(*batch).float() for layer in layers), toy_checkpoint.expected(*batch))
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ({"bits": 4}, "differ in format"),
+        ({"bits": 3, "format": "rows"}, "has 3 bits, and row-scaled has 4, 8"),
+        ({"bits": 4, "format": "nvfp4"}, "as NVFP4"),
+        ({"bits": 4, "format": "later"}, "upgrade m3q"),
+        ({"bits": 4, "group_size": 16}, "multiple of 32"),
+        ({"bits": 4, "group_size": 256}, "needs multiples of 32 × 256"),
+    ],
+    ids=str,
+)
+def test_entry_that_the_plugin_cannot_serve_is_refused(toy_checkpoint, entry, words):
+    toy_checkpoint.section["extra_config"][f"{EXPERTS}.5.w2"] = {"group_size": 128} | entry
+    with pytest.raises(InputError, match=words):
+        loaded_experts(
+            ServedModel.of(toy_checkpoint.source_config | {"quantization_config": toy_checkpoint.section}), []
+        )
+
+
+def test_eval_holds_a_format_with_no_kernel_quantized(made, tmp_path, monkeypatch):
+    toy.install(monkeypatch)
+    monkeypatch.setenv("M3Q_KERNEL", "mixed")  # it is for integers, and leaves other formats alone
+    folder, twin = toy.checkpoint(made("m2", None), made("m2", "mixed"), tmp_path)
+    cpu, window = torch.device("cpu"), tiny.windows(1, 40, seed=1)
+    model = LocalModel(Model.open(folder), Placement(cpu, {0: cpu, 1: cpu}, True, 0, 10**6))
+    with torch.inference_mode():
+        (hidden,) = model.final_hidden([Run(window[0].tolist())])
+        torch.testing.assert_close(model.logits(hidden), tiny.load(twin)(input_ids=window).logits[0], rtol=0, atol=1e-4)
+    assert model._held[1]._packed
 
 
 def test_fp8_is_rounded_on_load_whichever_of_weight_and_scale_comes_first(checkpoint):
@@ -186,7 +263,7 @@ def test_ranks_hold_every_expert_once_and_about_the_same_bytes(seed):
 def test_only_checkpoints_with_entries_for_experts_of_known_families_are_claimed(checkpoint):
     uniform = {"quant_method": AUTO_ROUND, "bits": 4, "group_size": 128, "extra_config": {"lm_head": {"bits": 16}}}
     assert claims(checkpoint.section, "minimax_m3_vl")
-    assert not claims(checkpoint.section, "qwen3_moe") and not claims(uniform, "minimax_m2")
+    assert not claims(checkpoint.section, "mixtral") and not claims(uniform, "minimax_m2")
 
 
 def test_published_layout_gets_the_convert_command(shared):

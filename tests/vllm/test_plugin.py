@@ -14,6 +14,7 @@ import torch
 
 from m3q.errors import InputError
 from tests import runs, tiny
+from tests.formats import toy
 from tests.vllm import engine, reference
 from tests.vllm.decoded import decoded_twin
 from tests.vllm.reference import PROMPT, assert_matches
@@ -77,6 +78,15 @@ def test_autoround_mixed_is_served(every_width, tmp_path, family, text_only):
 def test_two_ranks_match_one(every_width, family, parallel):
     folder, expected = every_width(family)
     assert_matches(engine.prompt_logprobs(folder, PROMPT, **parallel), expected)
+
+
+@pytest.mark.parametrize(("family", "splits_experts"), [("m3", True), ("m2", False)], ids=["tp", "ep"])
+def test_new_format_is_served_on_two_ranks(every_width, trained, tmp_path, monkeypatch, family, splits_experts):
+    toy.install(monkeypatch)
+    folder, twin = toy.checkpoint(trained(family), every_width(family)[0], tmp_path)
+    ranks = {"tensor_parallel_size": 2, "enable_expert_parallel": not splits_experts}
+    found = engine.prompt_logprobs(folder, PROMPT, **ranks, worker_extension_cls="tests.vllm.toy_worker.Extension")
+    assert_matches(found, reference.logprobs(twin))
 
 
 @pytest.mark.parametrize("family", ["m3", "granite"])

@@ -1,12 +1,13 @@
-"""A layer that stays in memory, with its integer matrices packed for m3q's kernels."""
+"""A layer that stays in memory. Matrices in a format that m3q's plugin serves may stay quantized."""
 
 from collections.abc import Sequence
 
 import torch
 
-from m3q.formats.integer import IntegerFormat
-from m3q.kernels.layers import PackedExperts, PackedLinear, PlainLinear
-from m3q.kernels.packed import PackedMatrices
+from m3q.formats.base import Scheme
+from m3q.formats.table import PLAIN
+from m3q.kernels.holders import Holder, WeightShard, holder_type
+from m3q.kernels.layers import PackedExperts, PlainLinear
 from m3q.models.index import members_of
 from m3q.models.layer import Layer
 from m3q.models.roles import DOWN, GATE_UP, Kind, Role
@@ -14,12 +15,11 @@ from m3q.models.roles import DOWN, GATE_UP, Kind, Role
 
 class HeldLayer:
     def __init__(self, layer: Layer, is_packed: bool) -> None:
-        """It takes the layer over."""
+        """`layer` loses its dense weights, and must not be called afterwards."""
         self._layer, architecture = layer, layer.architecture
         for role, linear in layer.dense_linears.items():
-            packed = _packed(layer, [role]) if is_packed else None
-            weight = linear.get_parameter("weight")
-            linear.forward = PackedLinear(str(role), packed, layer.dtype) if packed else PlainLinear(weight)
+            holder = _filled_holder(layer, [role]) if is_packed else None
+            linear.forward = holder.linear(str(role)) if holder else PlainLinear(linear.get_parameter("weight"))
             del linear.weight
 
         self._packed: PackedExperts | None = None
@@ -27,10 +27,9 @@ class HeldLayer:
         stacks = ([Role(Kind.EXPERT, part, layer.index, n) for n in numbers] for part in (GATE_UP, DOWN))
         # The fused kernels leave no place to round the activations between gate+up and down.
         packs_experts = is_packed and layer.has_experts and not any(layer.expert_roundings)
-        gate_up, down = (_packed(layer, roles) if packs_experts else None for roles in stacks)
-        if gate_up and down:
-            name = f"experts {layer.index}"
-            self._packed = PackedExperts(name, gate_up, down, numbers, architecture.activation, layer.dtype)
+        gate_up, down = (_filled_holder(layer, roles) if packs_experts else None for roles in stacks)
+        if gate_up and down and type(gate_up) is type(down):
+            self._packed = gate_up.experts(f"experts {layer.index}", down, numbers, architecture.activation)
         self._plain = [] if self._packed else [tuple(map(PlainLinear, expert)) for _, expert in layer.experts()]
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -43,25 +42,25 @@ class HeldLayer:
         return hidden
 
 
-def _packed(layer: Layer, roles: Sequence[Role]) -> PackedMatrices | None:
-    """None unless the kernels can take them all: symmetric integers in one group size, gate and up alike."""
+def can_stay_packed(scheme: Scheme) -> bool:
+    return scheme != PLAIN and holder_type(scheme) is not None
+
+
+def _filled_holder(layer: Layer, roles: Sequence[Role]) -> Holder | None:
+    """Read these matrices into one holder. None if they must be decoded instead, as asymmetric integers must."""
     model = layer.model
-    members = [dict.fromkeys(map(model.inventory.holder, members_of(role, 1))) for role in roles]
-    weights = [[model.inventory.weights[holder] for holder in holders if holder] for holders in members]
-    schemes = [{weight.scheme for weight in stacked} for stacked in weights]
-    kinds = {(isinstance(scheme.format, IntegerFormat), scheme.group_size) for each in schemes for scheme in each}
-    if any(len(each) > 1 for each in schemes) or len(kinds) > 1 or not min(kinds)[0]:
+    stored_as = [dict.fromkeys(map(model.inventory.holder, members_of(role, 1))) for role in roles]
+    weights = [[model.inventory.weights[role] for role in stack if role] for stack in stored_as]
+    schemes = {weight.scheme for stack in weights for weight in stack}
+    kind, *others = {holder_type(scheme) if can_stay_packed(scheme) else None for scheme in schemes}
+    if not kind or others or any(len({weight.scheme.bits for weight in stack}) > 1 for stack in weights):
         return None
-    matrices = PackedMatrices(model.shape(roles[0]), [each.pop().bits for each in schemes], min(kinds)[1], layer.device)
-    for number, stacked in enumerate(weights):
-        words, scales = [], []
-        for weight in stacked:
-            parts = model.parts(weight, layer.device)
-            assert isinstance(weight.format, IntegerFormat)
-            if not weight.format.is_symmetric_in_order(parts, weight.shape, weight.scheme):
+    stacks = [{WeightShard.whole(weight.shape, weight.scheme): weight for weight in stack} for stack in weights]
+    holder = kind([list(stack) for stack in stacks], layer.dtype, layer.device)
+    for shard, weight in (item for stack in stacks for item in stack.items()):
+        for suffix, part in model.parts(weight, layer.device).items():
+            fault = weight.format.part_fault(suffix, part, weight.shape, weight.scheme)
+            if fault and fault not in weight.format.mendable_faults:
                 return None
-            words.append(weight.format.words(parts))
-            scales.append(weight.format.group_scales(parts))
-        matrices.words_of(number).copy_(torch.cat(words))
-        matrices.scales[number] = torch.cat(scales)
-    return matrices
+            holder.put(shard, suffix, part)
+    return holder

@@ -12,9 +12,8 @@ import psutil
 import torch
 
 from m3q.errors import CheckError
-from m3q.eval.backends.held import HeldLayer
+from m3q.eval.backends.held import HeldLayer, can_stay_packed
 from m3q.eval.conversation import Continuation, Conversation, Likelihood, Prompt, Reply
-from m3q.formats.integer import IntegerFormat
 from m3q.models.index import ModelIndex
 from m3q.models.model import Model, is_finite
 from m3q.models.ragged import History, RaggedModel, Run
@@ -74,7 +73,7 @@ def _layer_bytes(index: ModelIndex, itemsize: int, is_packed: bool) -> Counter[i
     sizes: Counter[int] = Counter()
     for role, stored in index.inventory.weights.items():
         if role.layer is not None:
-            stays_packed = is_packed and isinstance(stored.format, IntegerFormat) and role.kind is not Kind.INDEXER
+            stays_packed = is_packed and can_stay_packed(stored.scheme) and role.kind is not Kind.INDEXER
             sizes[role.layer] += index.bytes_of(stored) if stays_packed else math.prod(stored.shape) * itemsize
     return sizes
 
@@ -103,7 +102,7 @@ class LocalModel:
         return self._ragged.head()
 
     def final_hidden(self, runs: Sequence[Run]) -> list[torch.Tensor]:
-        """`[tokens, hidden]` for each run."""
+        """Run all layers, and return the last one's `[tokens, hidden]` output for each run."""
         hidden, placement = self._ragged.begin(runs), self.placement
         for index in range(self._ragged.model.architecture.layers):
             device = placement.held.get(index, placement.main)
@@ -150,7 +149,7 @@ class LocalModel:
 
 
 def _made_current(device: torch.device) -> AbstractContextManager[Any]:
-    """The kernels launch on the current GPU."""
+    """Make a GPU the current one, since that is where the kernels launch."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
