@@ -122,10 +122,16 @@ class IntegerHolder(Holder):
             words = format.words({suffix: shard.cut(suffix, part).to(self.device)})
             self.matrices.words_of(number)[rows].copy_(words)
         elif suffix == format.suffixes[1]:
-            own_rows = format.shard(suffix, part, shard.whole_shape, shard.rows).to(self.device)
-            starts = torch.arange(shard.columns.start, shard.columns.stop, self.matrices.group_size, device=self.device)
-            scales = format.group_scales({suffix: own_rows})[:, starts // shard.scheme.group_size]
-            self.matrices.scales[number, rows].copy_(scales)
+            self.matrices.scales[number, rows].copy_(self._scales(format, shard, suffix, part))
+
+    def _scales(self, format: IntegerFormat, shard: WeightShard, suffix: str, part: torch.Tensor) -> torch.Tensor:
+        """Return the shard's `[rows, groups]` scales, repeated where the holder's groups are smaller."""
+        own_size, size = self.matrices.group_size, shard.scheme.group_size
+        if own_size == size:
+            return format.group_scales({suffix: shard.cut(suffix, part).to(self.device)})
+        own_rows = format.shard(suffix, part, shard.whole_shape, shard.rows).to(self.device)
+        starts = torch.arange(shard.columns.start, shard.columns.stop, own_size, device=self.device)
+        return format.group_scales({suffix: own_rows})[:, starts // size]
 
 
 class EncodedHolder(Holder):
@@ -136,7 +142,7 @@ class EncodedHolder(Holder):
         self._parts: dict[WeightShard, dict[str, torch.Tensor]] = {shard: {} for shard in self._places}
 
     @property
-    def matrices(self) -> "EncodedHolder":  # type: ignore[override]
+    def matrices(self) -> "EncodedHolder":
         return self
 
     def put(self, shard: WeightShard, suffix: str, part: torch.Tensor) -> None:

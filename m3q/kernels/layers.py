@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from m3q.errors import InputError
-from m3q.kernels.packed import PackedMatrices
+from m3q.kernels.packed import PackedMatrices, TrellisMatrices
 from m3q.models.activation import Activation
 
 SETTING = "M3Q_KERNEL"
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _layers: WeakValueDictionary[str, Callable[..., torch.Tensor]] = WeakValueDictionary()
 
 
-class Matrices(Protocol):
+class Decodable(Protocol):
     """Quantized matrices of one shape, as much of them as the torch back end needs."""
 
     rows: int
@@ -33,8 +33,11 @@ class Matrices(Protocol):
     def decode(self, number: int, /) -> torch.Tensor: ...
 
 
-def _device(matrices: Matrices | PackedMatrices) -> torch.device:
-    return matrices.words.device if isinstance(matrices, PackedMatrices) else matrices.device
+Matrices = PackedMatrices | TrellisMatrices | Decodable
+
+
+def _device(matrices: Matrices) -> torch.device:
+    return matrices.words.device if isinstance(matrices, PackedMatrices | TrellisMatrices) else matrices.device
 
 
 @torch.library.custom_op("m3q::multiply", mutates_args=())
@@ -51,7 +54,7 @@ def _(inputs: torch.Tensor, routing: list[torch.Tensor], layer: str, width: int)
     return inputs.new_empty(inputs.shape[0], width)
 
 
-def _obstacle(name: str, matrices: Matrices | PackedMatrices, dtype: torch.dtype) -> str | None:
+def _obstacle(name: str, matrices: Matrices, dtype: torch.dtype) -> str | None:
     """Why this back end cannot run the matrices, or None if it can."""
     device = _device(matrices)
     if name != "torch":
@@ -68,9 +71,7 @@ def _obstacle(name: str, matrices: Matrices | PackedMatrices, dtype: torch.dtype
 _warn_once = cache(_log.warning)
 
 
-def _backend(
-    name: str | None, backends: Sequence[str], dtype: torch.dtype, *matrices: Matrices | PackedMatrices
-) -> ModuleType:
+def _backend(name: str | None, backends: Sequence[str], dtype: torch.dtype, *matrices: Matrices) -> ModuleType:
     """Of a format's `backends`, return the named one, or else the first that works."""
     name = name or os.environ.get(SETTING) or "auto"
     if name not in ("auto", *BACKENDS):
@@ -101,7 +102,7 @@ class PackedLinear(_Layer):
     def __init__(
         self,
         name: str,
-        matrix: Matrices | PackedMatrices,
+        matrix: Matrices,
         dtype: torch.dtype,
         backend: str | None = None,
         *,
@@ -118,8 +119,8 @@ class PackedExperts(_Layer):
     def __init__(
         self,
         name: str,
-        gate_up: Matrices | PackedMatrices,
-        down: Matrices | PackedMatrices,
+        gate_up: Matrices,
+        down: Matrices,
         local_of: list[int],
         activation: Activation,
         dtype: torch.dtype,
