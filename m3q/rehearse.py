@@ -93,6 +93,7 @@ def _recipe_for_excerpt(target: BudgetTarget, layers: int, scratch: Path) -> Rec
     problem, changes = target.problem, dict[str, Any](size=None, gpus=None, context=None, concurrency=1)
     changes |= {
         "bits": problem.bits,
+        "format": problem.format,
         "dense_bits": problem.dense_bits,
         "group_size": problem.group_size,
         "plan": None,

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -112,7 +112,7 @@ class Format(ABC):
 
     name: str  # for messages and `inspect`
     suffixes: tuple[str, ...]  # of every part that it may have, the codes first
-    bit_widths: tuple[int, ...] = ()  # ascending
+    bit_widths: tuple[float, ...] = ()  # ascending
     group_size: int | None = None  # None if the user chooses it
     key: str | None = None  # what `--format` or `--target` calls it, if m3q writes it
 
@@ -131,9 +131,10 @@ class Format(ABC):
     compressed_tensors_name: str | None = None
     modelopt_algorithms: Mapping[str, bool] = {}  # each with whether it has an input scale
 
-    def scheme(self, bits: int | None = None, group_size: int = 0) -> Scheme:
+    def scheme(self, bits: float | None = None, group_size: int = 0) -> Scheme:
         """The arguments may be left out where the format allows no choice."""
-        return Scheme(self, bits or self.bit_widths[0], group_size if self.group_size is None else self.group_size)
+        bits = cast(int, bits or self.bit_widths[0])  # a half step reaches only the format that has it
+        return Scheme(self, bits, group_size if self.group_size is None else self.group_size)
 
     def describe(self, scheme: Scheme) -> str:
         return f"{self.name} at {scheme.bits} bits" if self.bit_widths[1:] else self.name

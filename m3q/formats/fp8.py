@@ -31,7 +31,7 @@ class BlockFp8(Format):
     is_coarse = is_weight_only = False
     dialects = ("fp8",)
 
-    def scheme(self, bits: int | None = None, group_size: int = 0) -> Scheme:
+    def scheme(self, bits: float | None = None, group_size: int = 0) -> Scheme:
         return Scheme(self, 8, self.block_columns)
 
     def configured(self, section: Mapping[str, Any]) -> "BlockFp8":

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from m3q.configs.plan import UNQUANTIZED, Plan
 from m3q.configs.plan_file import DENSE_ROLES, Extent
@@ -175,7 +175,7 @@ class Build:
 def _bytes(shape: Shape, scheme: Scheme, bits: float, in_file: bool) -> float:
     """The size of a matrix at a mean bit width, which may lie between those of the format."""
     narrowest, *_, widest = scheme.format.bit_widths * 2
-    least, most = (_exact_bytes(shape, replace(scheme, bits=each), in_file) for each in (narrowest, widest))
+    least, most = (_exact_bytes(shape, replace(scheme, bits=cast(int, each)), in_file) for each in (narrowest, widest))
     if narrowest == widest:
         return least * bits / widest
     return least + (most - least) * (bits - narrowest) / (widest - narrowest)

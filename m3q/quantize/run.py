@@ -15,7 +15,7 @@ from m3q.checkpoint.work import WorkFolder
 from m3q.checkpoint.writer import Entry
 from m3q.configs.manifest import MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.measurement import Measurement
-from m3q.configs.plan import DEFAULT_FORMAT, PLAN_FORMAT, Plan
+from m3q.configs.plan import DEFAULT_FORMAT, PLAN_FORMAT, Plan, format_entry
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED, transformers_reads, with_quantization
 from m3q.configs.recipe import Recipe
@@ -71,7 +71,7 @@ class BudgetTarget:
         )
         pins = sorted(problem.file.pinned.items()), sorted(problem.dense_pins.items())
         settings = {
-            **({} if problem.format == DEFAULT_FORMAT else {"expert_format": problem.format}),
+            **format_entry(problem.format),
             "bits": problem.bits,
             "dense_bits": problem.dense_bits,
             "group_size": problem.group_size,
@@ -104,7 +104,8 @@ class BudgetTarget:
         own_files = {PLAN_FILE: PLAN_FORMAT.encode(plan.to_json())}
         if costs:
             made_from = {key: settings[key] for key in ("source", "calibration", "group_size", "seed")}
-            measurement = Measurement(made_from | {"tokens": job.measured_windows.numel()}, costs)
+            made_from |= {"tokens": job.measured_windows.numel(), **format_entry(plan.format)}
+            measurement = Measurement(made_from, costs, self.problem.bit_widths)
             own_files[MEASUREMENT_FILE] = measurement.encode()
             # The tuner's count of tokens replaces this one, if it made one.
             reports = [({"tokens": costs[n].tokens} if n in costs else {}) | each for n, each in enumerate(reports)]
@@ -119,7 +120,7 @@ class BudgetTarget:
         return self.output.publish(manifest, serving, self.progress)
 
     def _staged_plan(self) -> Plan:
-        return replace(Plan.load(self.output.work.staged / PLAN_FILE), format=self.problem.format)
+        return Plan.load(self.output.work.staged / PLAN_FILE)
 
 
 def _fitting(problem: Problem) -> Problem:

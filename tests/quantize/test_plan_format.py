@@ -80,6 +80,20 @@ def test_planned_command_makes_the_planned_checkpoint(trained, tmp_path):
     assert api.plan(folder, bits=1.5)["format"] == "pairs"
 
 
+def test_measured_run_stores_a_measurement_that_plan_uses_for_its_format(trained, tmp_path):
+    flags = "--bits", 2.2, "--format", "pairs", "--effort", "rtn", "--samples", 2
+    run = runs.quantize(trained("m2"), tmp_path / "out", *flags)
+    assert str(run.json("m3q-measurement.json")["widths"]) == "[1.5, 2, 2.5, 3, 4]"
+    assert api.plan(run.folder, bits=2.2)["widths"] == api.plan(run.folder, plan=run.folder / "m3q-plan.json")["widths"]
+    assert api.plan(trained("m2"), bits=3, format="pairs")["curve"]
+    assert api.plan(trained("m2"), bits=3)["curve"] is None
+
+
+def test_rehearsal_takes_the_format_of_a_plan_file(trained, tmp_path):
+    (tmp_path / "plan.json").write_text("{expert_format: 'pairs', bits: 1.5}")
+    assert api.rehearse(trained("m2"), plan="plan.json", effort="rtn", device="cpu")["expert_bits"] == 1.5
+
+
 def test_plan_file_keeps_the_format_and_pins_half_steps(trained, tmp_path):
     (tmp_path / "pins.json").write_text("{expertFormat: 'PAIRS', bits: 2, layers: {'0': 2.5}}")
     assert api.plan(trained("m2"), plan="pins.json", output="out.json")["widths"] == {"1.5": 0.5, "2.5": 0.5}
