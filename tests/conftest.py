@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -35,10 +34,7 @@ def _private_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(os.environ.get("M3Q_SHARED", Path(__file__).parents[2] / "shared"))
-    if not (folder / "minimax").is_dir():
-        pytest.skip("needs the real MiniMax inventories; point M3Q_SHARED at the folder that holds minimax/")
-    return folder
+    """The first argument of `real.real_config` and `real.real_specs`, which read no files."""
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ from m3q.convert.naming import Naming, decoded_layout
 from m3q.convert.native import native_layout
 from m3q.convert.verify.findings import Findings
 from m3q.convert.verify.structure import check_structure
-from m3q.formats import nvfp4
 from m3q.models.index import ModelIndex, split_name
 from m3q.models.model import Model
 from tests import real, runs, tiny
@@ -42,8 +41,8 @@ def modules(names):
         ("MiniMax-M3.1-Flash", "mxfp8"),
     ],
 )
-def test_official_checkpoints_verify_and_keep_every_tensor_and_field(shared, name, method):
-    config, specs = real.real_config(shared, name), real.real_specs(shared, name)
+def test_official_checkpoints_verify_and_keep_every_tensor_and_field(name, method):
+    config, specs = real.config(name), real.specs(name)
     assert checked(ModelIndex.of(config, specs)).problems == []
 
     draft = native_layout(Naming(model_of(config, specs), drops_vision=False))
@@ -54,9 +53,9 @@ def test_official_checkpoints_verify_and_keep_every_tensor_and_field(shared, nam
     assert config.get("text_config", {}).items() <= draft.config.get("text_config", {}).items()
 
 
-def test_published_quant_maps_onto_the_official_inventory_with_nothing_left_over(shared):
-    config, specs = real.published(shared)
-    model, official = model_of(config, specs), real.real_specs(shared, "MiniMax-M3")
+def test_published_quant_maps_onto_the_official_inventory_with_nothing_left_over():
+    config, specs = real.published()
+    model, official = model_of(config, specs), real.specs("MiniMax-M3")
     assert len(model.inventory.duplicates) == 1 + 519
     assert decoded_layout(Naming(model, drops_vision=False)).index.specs == official
 
@@ -75,34 +74,27 @@ def test_published_quant_maps_onto_the_official_inventory_with_nothing_left_over
     assert checked(text_only).problems == []
 
 
-def test_official_config_is_restored_from_a_transformers_resave(shared, tmp_path):
+def test_official_config_is_restored_from_a_transformers_resave(tmp_path):
     from transformers import AutoConfig
 
-    official = real.real_config(shared, "MiniMax-M3")
+    official = real.config("MiniMax-M3")
     del official["auto_map"]
     (tmp_path / "config.json").write_text(json.dumps(official))
     resaved = json.loads(AutoConfig.from_pretrained(tmp_path).to_json_string())
     assert "moe_layer_freq" not in resaved["text_config"]
-    restored = Naming(model_of(resaved, real.real_specs(shared, "MiniMax-M3")), drops_vision=False).config()
+    restored = Naming(model_of(resaved, real.specs("MiniMax-M3")), drops_vision=False).config()
     assert official["text_config"].items() <= restored["text_config"].items()
     del official["vision_config"]["model_type"]
     assert official["vision_config"].items() <= restored["vision_config"].items()
 
 
-def test_nvidias_own_m2_config_verifies_against_its_layout(shared):
-    config, specs = real.real_config(shared, "nvidia-MiniMax-M2.7-NVFP4"), {}
-    for name, spec in real.real_specs(shared, "MiniMax-M2.7").items():
-        module, suffix = split_name(name)
-        if ".experts." in name and suffix == "weight":
-            parts = nvfp4.MODELOPT.layout(spec.shape, {}) | {"input_scale": nvfp4.MODELOPT.scalar}
-            specs |= {f"{module}.{part}": layout for part, layout in parts.items()}
-        elif suffix == "weight":
-            specs[name] = type(spec)(spec.dtype.replace("F8_E4M3", "BF16"), spec.shape)
+def test_nvidias_own_m2_config_verifies_against_its_layout():
+    config, specs = real.config(real.NVIDIA_M2), real.specs(real.NVIDIA_M2)
     assert checked(ModelIndex.of(config, specs)) == Findings()
 
 
-def test_commands_read_a_full_size_checkpoint_by_its_headers(shared, tmp_path, request):
-    config, specs = real.published(shared)
+def test_commands_read_a_full_size_checkpoint_by_its_headers(tmp_path, request):
+    config, specs = real.published()
     # pytest keeps old folders, and 190 GB of holes would surprise whatever copies them.
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     folder = real.write_hollow(tmp_path / "published", config, specs)

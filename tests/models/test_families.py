@@ -1,4 +1,4 @@
-"""Qwen3-MoE and GLM-4 MoE, against transformers and through every command."""
+"""Each family through every command, and the settings of Qwen3-MoE and GLM-4 MoE against transformers."""
 
 import json
 import math
@@ -13,10 +13,12 @@ from m3q.models.families.table import family_of
 from m3q.models.model import Model
 from m3q.models.ragged import RaggedModel, Run
 from tests import runs, tiny
+from tests.families import FAMILIES
 from tests.models.test_ragged import logits as ragged_logits
 from tests.models.test_stream import CPU, streamed_logits
 
-FAMILIES = ["qwen3", "glm4"]
+# tests/quantize and tests/convert already take those three through the commands, in more detail.
+OTHER_FAMILIES = [family for family in FAMILIES if family not in ("m2", "m3", "granite")]
 # The dimensions of two releases.
 QWEN3_30B = tiny.qwen3_config(
     **{"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "num_hidden_layers": 48},
@@ -30,6 +32,12 @@ GLM_AIR = tiny.glm4_config(
 )
 
 
+def draft_tensors(folder):
+    """The names in the layer after the last, which transformers does not load."""
+    layers = Model.open(folder).architecture.layers
+    return {name for name in tiny.read(folder) if f".layers.{layers}." in name}
+
+
 def assert_runs_as_in_transformers(folder):
     windows = tiny.windows(2, 48, seed=1)
     expected = tiny.load(folder)(input_ids=windows).logits
@@ -37,11 +45,6 @@ def assert_runs_as_in_transformers(folder):
     ragged = RaggedModel(Model.open(folder), CPU, torch.float32)
     found = torch.stack(ragged_logits(ragged, [Run(window) for window in windows.tolist()]))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_forward_pass_equals_transformers(trained, family):
-    assert_runs_as_in_transformers(trained(family))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +60,7 @@ def test_forward_pass_equals_transformers(trained, family):
             topk_group=1,
         ),
     ],
-    ids=FAMILIES,
+    ids=["qwen3", "glm4"],
 )
 def test_other_settings_run_as_in_transformers_before_and_after_conversion(tmp_path, config):
     source = tiny.build(tmp_path / "source", config, steps=0)
@@ -67,17 +70,18 @@ def test_other_settings_run_as_in_transformers_before_and_after_conversion(tmp_p
     assert not runs.verify(output, "--source", source)["warnings"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_transformers_stacked_experts_and_config_convert_back_to_the_official_ones(trained, family, tmp_path):
     resaved = shutil.copytree(trained(family), tmp_path / "resaved", ignore=shutil.ignore_patterns("model*"))
     tiny.load(trained(family)).save_pretrained(resaved, save_original_format=False)
-    assert "model.layers.2.mlp.experts.gate_up_proj" in tiny.read(resaved)
+    assert any(name.endswith("experts.gate_up_proj") for name in tiny.read(resaved))
     output = runs.convert(resaved, tmp_path / "out").folder
-    official = {name: tensor for name, tensor in tiny.read(trained(family)).items() if ".layers.3." not in name}
+    draft = draft_tensors(trained(family))
+    official = {name: tensor for name, tensor in tiny.read(trained(family)).items() if name not in draft}
     torch.testing.assert_close(tiny.read(output), official, atol=0, rtol=0, check_dtype=False)
 
 
-@pytest.mark.parametrize(("config", "billions"), [(QWEN3_30B, 30.5), (GLM_AIR, 106.9)], ids=FAMILIES)
+@pytest.mark.parametrize(("config", "billions"), [(QWEN3_30B, 30.5), (GLM_AIR, 106.9)], ids=["qwen3", "glm4"])
 def test_published_config_has_transformers_shapes_and_a_plan(tmp_path, config, billions):
     with torch.device("meta"):
         state = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).state_dict()
@@ -91,7 +95,7 @@ def test_published_config_has_transformers_shapes_and_a_plan(tmp_path, config, b
     assert 3.2 < 8 * plan["total_bytes"] / (billions * 1e9) < 4.2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_tuning_beats_plain_rounding_by_eval(made, family, tmp_path):
     source = made(family, None)
     tuned = runs.quantize(source, tmp_path / "tuned").folder
@@ -105,7 +109,7 @@ def test_tuning_beats_plain_rounding_by_eval(made, family, tmp_path):
     assert 0 < by_tuning < by_rounding
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
 @pytest.mark.parametrize(
     "making",
     [
@@ -120,9 +124,9 @@ def test_tuning_beats_plain_rounding_by_eval(made, family, tmp_path):
 def test_every_target_verifies_and_keeps_biases_and_draft_layers(made, family, making):
     source, output = made(family, None), made(family, *making)
     assert not runs.verify(output, "--source", source)["warnings"]
-    found = tiny.read(output)
+    found, draft = tiny.read(output), draft_tensors(source)
     for name, tensor in tiny.read(source).items():
-        if name.endswith("bias") or ".layers.3." in name:
+        if name.endswith("bias") or name in draft:
             assert torch.equal(found[name], tensor), name
 
 

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from m3q.errors import InputError
+from m3q.models.families import table
 from m3q.models.families.table import family_of
 from m3q.models.index import take_inventory
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
-from tests.real import real_config, real_specs
+from tests import real, tiny
+from tests.families import FAMILIES
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2"
 
@@ -22,10 +24,10 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2"
         ("MiniMax-M3.1-Flash", 57 * 128 * 3, "NVFP4", 523),
     ],
 )
-def test_real_checkpoints_are_accounted_for_with_nothing_left(shared, name, expert_matrices, expert_format, vision):
-    config = real_config(shared, name)
+def test_real_checkpoints_are_accounted_for_with_nothing_left(name, expert_matrices, expert_format, vision):
+    config = real.config(name)
     family = family_of(config)
-    specs = real_specs(shared, name)
+    specs = real.specs(name)
     inventory = take_inventory(family, config, specs).require_sound()
 
     in_weights = [name for weight in inventory.weights.values() for name in weight.tensors.values()]
@@ -34,6 +36,13 @@ def test_real_checkpoints_are_accounted_for_with_nothing_left(shared, name, expe
     assert formats == {expert_format: expert_matrices}
     assert len(inventory.passthrough) == vision
     assert all(family.name_of(role) == weight.module for role, weight in inventory.weights.items())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_checkpoints_are_accounted_for_with_nothing_left(trained, family):
+    inventory = Model.open(trained(family)).inventory
+    in_weights = {name for weight in inventory.weights.values() for name in weight.tensors.values()}
+    assert sorted([*in_weights, *inventory.passthrough]) == sorted(tiny.read(trained(family)))
 
 
 def test_gate_names_both_the_router_and_a_projection():
@@ -45,8 +54,9 @@ def test_gate_names_both_the_router_and_a_projection():
 
 
 def test_another_family_is_refused_with_those_that_work(editable):
-    with pytest.raises(InputError, match=r"'mixtral'.*MiniMax M2\.x.*MiniMax M3.*granite"):
-        Model.open(editable("m2", model_type="mixtral"))
+    with pytest.raises(InputError, match="'unheard_of'") as refusal:
+        Model.open(editable("m2", model_type="unheard_of"))
+    assert all(family.title in str(refusal.value) for family in table.FAMILIES)
 
 
 @pytest.mark.parametrize(

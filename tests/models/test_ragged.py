@@ -6,8 +6,8 @@ import torch
 from m3q.models.model import Model
 from m3q.models.ragged import History, RaggedModel, Run
 from tests import tiny
+from tests.families import FAMILIES
 
-FAMILIES = ["m2", "m3", "granite"]
 # M3's indexer acts from 33 tokens on.
 SEQUENCES = [tiny.windows(1, length, seed=length)[0].tolist() for length in (150, 1, 20, 97)]
 

@@ -4,6 +4,7 @@ import torch
 from m3q.models.model import Model
 from m3q.models.stream import StreamedModel
 from tests import tiny
+from tests.families import FAMILIES
 
 CPU = torch.device("cpu")
 
@@ -17,7 +18,7 @@ def streamed_logits(folder, windows):
 
 
 # M3's indexer keeps every block at 32 tokens, and two of six at 96.
-@pytest.mark.parametrize(("family", "length"), [("m2", 48), ("m3", 32), ("m3", 96), ("granite", 48)])
+@pytest.mark.parametrize(("family", "length"), [*((family, 96) for family in FAMILIES), ("m3", 32)])
 def test_streamed_pass_equals_transformers(trained, family, length):
     windows = tiny.windows(3, length, seed=1)
     expected = tiny.load(trained(family))(input_ids=windows).logits
@@ -42,20 +43,20 @@ def test_uneven_batches_give_the_same_result(trained, monkeypatch):
     torch.testing.assert_close(streamed_logits(trained("m3"), windows), whole, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_router_works_in_f32_when_the_layer_is_bf16(trained, family):
     stream = StreamedModel(Model.open(trained(family)), 32, CPU, torch.bfloat16)
-    dispatch = stream.layer(1).run_without_experts(stream.embed(tiny.windows(4, 32, seed=1)))
+    last = stream.layer(stream.model.architecture.layers - 1)
+    dispatch = last.run_without_experts(stream.embed(tiny.windows(4, 32, seed=1)))
 
-    stored = {name.split("layers.1.")[-1]: tensor for name, tensor in tiny.read(trained(family)).items()}
-    if family == "granite":
-        scores = dispatch.inputs.float() @ stored["block_sparse_moe.router.layer.weight"].float().T
-    else:
-        scores = torch.sigmoid(dispatch.inputs.float() @ stored["block_sparse_moe.gate.weight"].T)
-        scores += stored["block_sparse_moe.e_score_correction_bias"]
+    # transformers' last MoE block, in F32, hands its choices to its experts.
+    block = [module for module in tiny.load(trained(family)).modules() if hasattr(module, "experts")][-1]
+    chosen = []
+    block.experts.register_forward_pre_hook(lambda _, arguments: chosen.append(arguments[1]))
+    block(dispatch.inputs.float()[None])
     assert dispatch.inputs.dtype == torch.bfloat16
     assert dispatch.weights.dtype == torch.float32
-    assert torch.equal(dispatch.choices.sort().values, scores.topk(2).indices.sort().values)
+    assert torch.equal(dispatch.choices.sort().values, chosen[0].sort().values)
 
 
 @pytest.mark.parametrize("family", ["m2", "m3"])
