@@ -5,21 +5,26 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install -q --no-compile
 # So Python must keep those that it compiles, or each process that the tests start would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
-TORCH := torch==2.13.0
+TORCH_VERSION := 2.13.0
+TORCH := torch==$(TORCH_VERSION)
+# The lock file. pip takes it as constraints, which fix versions and install nothing by themselves.
+LOCK := constraints.txt
+UV := uv==0.13.15
 # The oldest supported release, and the newest.
 VLLM_VERSIONS := 0.33.0 0.36.0
 PACKAGE := -e .
 
-.PHONY: demo test test-vllm test-install lint format
+.PHONY: demo test test-vllm test-install lint format hooks lock
 
+# On a GPU the default effort is `standard`, which needs the calibration datasets.
 demo: $(VENV)/.installed
-	$(BIN)/m3q quantize --bits 3.2 -o demo-output
+	$(BIN)/m3q quantize --bits 3.2 --effort fast -o demo-output
 	$(BIN)/python -m benchmarks.demo demo-output
 
 test: lint
 	$(BIN)/pytest -q -n 2
 
-# Each vLLM pins its own transformers and compressed-tensors, so each has its own environment.
+# Each vLLM pins its own transformers and compressed-tensors, so each has its own environment, outside the lock.
 test-vllm:
 	ln -sfn .venv-vllm-$(lastword $(VLLM_VERSIONS)) .venv-vllm
 	$(MAKE) --jobs --output-sync $(VLLM_VERSIONS:%=test-vllm-%)
@@ -42,27 +47,38 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+hooks: $(VENV)/.installed-dev
+	$(BIN)/pre-commit install
+
+# One resolution for every platform and Python. Pins stay where they can; UPGRADE=--upgrade moves them all.
+lock:
+	$(PYTHON) -m venv .venv-lock
+	.venv-lock/bin/pip install -q $(UV)
+	echo $(TORCH) | .venv-lock/bin/uv pip compile -q pyproject.toml --extra dev --constraints - $(UPGRADE) \
+		--universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' -o $(LOCK)
+
 # On Linux, pip's default torch is a CUDA build of several GB. Without a GPU, look for a CPU build
-# first where pip looks anyway, then at PyTorch's own index.
-$(VENV)/.torch:
+# first where pip looks anyway, then at PyTorch's own index. Its dependencies come later, at their pins.
+$(VENV)/.torch-$(TORCH_VERSION):
 	$(PYTHON) -m venv $(VENV)
-	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
-		$(INSTALL) '$(TORCH)+cpu' 2>/dev/null || \
-		$(INSTALL) '$(TORCH)+cpu' --retries 1 --timeout 15 \
+	if [ -z "$(CUDA)" ] && [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
+		$(INSTALL) --no-deps '$(TORCH)+cpu' 2>/dev/null || \
+		$(INSTALL) --no-deps '$(TORCH)+cpu' --retries 1 --timeout 15 \
 			--index-url https://download.pytorch.org/whl/cpu || \
-		echo "No CPU build of torch was found, so the default build will be installed."; \
+		{ echo "No CPU build of torch was found. Add CUDA=1 to take the CUDA build, of several GB."; exit 1; }; \
 	fi
 	touch $@
 
-$(VENV)/.installed: pyproject.toml | $(VENV)/.torch
-	$(INSTALL) $(PACKAGE)
+$(VENV)/.installed: pyproject.toml $(LOCK) $(VENV)/.torch-$(TORCH_VERSION)
+	$(INSTALL) $(LOCK:%=-c %) $(TORCH) $(PACKAGE)
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
-	$(INSTALL) -e '.[dev]'
+$(VENV)/.installed-dev: pyproject.toml $(LOCK) $(VENV)/.torch-$(TORCH_VERSION)
+	$(INSTALL) $(LOCK:%=-c %) $(TORCH) -e '.[dev]'
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-vllm: pyproject.toml tests/vllm/kernels/pyproject.toml tests/vllm/requirements.py | $(VENV)/.torch
+$(VENV)/.installed-vllm: pyproject.toml tests/vllm/kernels/pyproject.toml tests/vllm/requirements.py \
+		$(VENV)/.torch-$(TORCH_VERSION)
 	$(INSTALL) --no-deps vllm==$(VLLM)
 	$(BIN)/python tests/vllm/requirements.py > $(VENV)/vllm-requirements.txt
 	$(INSTALL) --no-warn-conflicts $(TORCH) pytest -r $(VENV)/vllm-requirements.txt $(PACKAGE) -e tests/vllm/kernels

@@ -38,6 +38,7 @@ def test_wheel_holds_every_file_of_the_package_the_licence_and_the_plugin(wheel)
 def test_three_commands_work_in_a_new_environment(wheel, trained, tmp_path, way, vllm):
     home, package = tmp_path / "environment", wheel if way == "wheel" else f"git+file://{ROOT}"
     target = [f"VLLM={vllm}", f"{home}/.installed-vllm"] if vllm else [f"{home}/.installed"]
-    subprocess.run(["make", f"VENV={home}", f"PACKAGE={package}", *target], cwd=ROOT, check=True)
+    # Users install without the lock.
+    subprocess.run(["make", f"VENV={home}", f"PACKAGE={package}", "LOCK=", *target], cwd=ROOT, check=True)
     assert run_three_commands(home / "bin/m3q", trained("m3"), tmp_path).startswith(str(home))
     shutil.rmtree(home)
