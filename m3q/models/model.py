@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +15,9 @@ from m3q.checkpoint.source import Source
 from m3q.checkpoint.writer import Entry
 from m3q.errors import InputError
 from m3q.formats.base import DTYPES, Activations, Shape, TensorSpec
-from m3q.formats.faults import DAMAGED, F32_RANGE, range_fault
-from m3q.formats.table import PLAIN
+from m3q.formats.faults import CACHE_RANGE, DAMAGED, F32_RANGE, range_fault
+from m3q.formats.fp8 import LARGEST
+from m3q.formats.table import CACHE_SUFFIXES, PLAIN
 from m3q.models.adapter import Adapter
 from m3q.models.architecture import Architecture
 from m3q.models.dialects.table import declared_activations
@@ -39,6 +40,14 @@ from m3q.models.roles import GATE, GATE_UP, UP, Kind, Role
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
+class CacheRounding(NamedTuple):
+    """How a server rounds one layer's `[heads, tokens, size]` operands on their way into its caches."""
+
+    keys: Rounding | None
+    values: Rounding | None
+    indexer: Rounding | None  # its queries as well as its keys
+
+
 @dataclass(frozen=True)
 class Model:
     checkpoint: Checkpoint
@@ -47,6 +56,7 @@ class Model:
     inventory: Inventory
     adapter: Adapter | None = None
     is_served: bool = False  # layers then compute as a server does, and not as the tuner needs
+    fp8_caches: Collection[str] = ()  # of "cache" and "indexer_cache"
 
     @classmethod
     def open(cls, folder: Path) -> "Model":
@@ -71,8 +81,8 @@ class Model:
         adapter = Adapter.open(lora, family, architecture, inventory, checkpoint.specs) if lora else None
         return cls(checkpoint, family, architecture, inventory, adapter)
 
-    def as_served(self) -> "Model":
-        return replace(self, is_served=True)
+    def as_served(self, fp8_caches: Collection[str] = ()) -> "Model":
+        return replace(self, is_served=True, fp8_caches=fp8_caches)
 
     @cached_property
     def quantization(self) -> Mapping[str, Any]:
@@ -109,6 +119,38 @@ class Model:
         if fault := range_fault(scale, F32_RANGE):
             raise InputError(f"{name} {fault}")
         return scale.float().flatten()
+
+    def cache_rounding(self, layer: int, device: torch.device = CPU) -> CacheRounding:
+        """Return how vLLM rounds what a layer caches."""
+        keys = values = indexer = None
+        if "cache" in self.fp8_caches:
+            keys, values = (partial(_through_fp8, scale.to(device)) for scale in self._cache_scales(layer))
+        if "indexer_cache" in self.fp8_caches:
+            indexer = partial(_through_fp8, torch.ones((), device=device))
+        return CacheRounding(keys, values, indexer)
+
+    def _cache_scales(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The scales of the keys and of the values. One serves for both, and vLLM loads none beside an indexer."""
+        names, indexer = self._cache_scale_names.get(layer, {}), self.architecture.indexer
+        keys = names.get("k_scale") or names.get("kv_scale")
+        if not keys or (indexer and layer in indexer.layers):
+            return torch.ones(()), torch.ones(())
+        return self._cache_scale(keys), self._cache_scale(names.get("v_scale", keys))
+
+    def _cache_scale(self, name: str) -> torch.Tensor:
+        scale = self.checkpoint.read(name)
+        if scale.numel() not in (1, self.architecture.kv_heads):
+            raise InputError(f"{name} must be one number, or one for each head. Export it again.")
+        if fault := range_fault(scale, CACHE_RANGE):
+            raise InputError(f"{name} {fault}")
+        return scale.float().view(-1, 1, 1)
+
+    @cached_property
+    def _cache_scale_names(self) -> dict[int | None, dict[str, str]]:
+        found = defaultdict[int | None, dict[str, str]](dict)
+        for role, stored in self.inventory.weights.items():
+            found[role.layer] |= {key: name for key, name in stored.activation_scales.items() if key in CACHE_SUFFIXES}
+        return dict(found)
 
     def weight(self, role: Role, device: torch.device = CPU) -> torch.Tensor:
         """Decoded, and refused if damaged. Gate and up are joined or parted on request; stacks are read in part."""
@@ -210,6 +252,11 @@ class Model:
 
 def _rounded(declared: Activations, scales: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
     return declared.format.round_inputs(inputs.float(), scales).to(inputs.dtype)
+
+
+def _through_fp8(scale: torch.Tensor, cached: torch.Tensor) -> torch.Tensor:
+    codes = (cached.float() / scale).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+    return (codes.float() * scale).to(cached.dtype)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

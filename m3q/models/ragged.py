@@ -5,6 +5,7 @@ transformers projects, norms and rotates, and then calls `attend`. Its own masks
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from m3q.models.indexer import Indexer, Selection
 from m3q.models.layer import Layer
-from m3q.models.model import Model, Rounding
+from m3q.models.model import CacheRounding, Model, Rounding
 from m3q.models.roles import Kind, Role
 from m3q.models.stream import Head, Skeleton
 
@@ -63,6 +64,7 @@ def attend(
     *,
     scaling: float,
     spans: Sequence[Span],
+    rounding: CacheRounding,
     selection: Selection | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
@@ -71,6 +73,12 @@ def attend(
     To transformers each token is a window of its own, so the operands are `[tokens, heads, 1, size]`.
     """
     queries, *new = (part[:, :, 0].transpose(0, 1) for part in (query, key, value))
+    if rounding.keys and rounding.values:
+        new = [rounding.keys(new[0]), rounding.values(new[1])]
+    if selection and rounding.indexer:
+        selection = replace(
+            selection, queries=rounding.indexer(selection.queries), keys=rounding.indexer(selection.keys)
+        )
     new += [selection.keys] if selection else []
     outputs = torch.empty_like(queries)
     for rows, position, history, is_last in spans:
@@ -144,19 +152,20 @@ class RaggedModel:
             rounding = self.model.input_rounding(Role(Kind.INDEXER, "q", index), device)
             hook = partial(_add_selection, architecture.indexer, weights, rounding)
             module.get_submodule("self_attn").register_forward_pre_hook(hook, with_kwargs=True)
-        return Layer(self.model, index, module, partial(self._arguments, device), device, self.dtype)
+        arguments = partial(self._arguments, device, self.model.cache_rounding(index, device))
+        return Layer(self.model, index, module, arguments, device, self.dtype)
 
     def head(self) -> Head:
         return self._skeleton.head(self.device, self.dtype)
 
-    def _arguments(self, device: torch.device, first: int, count: int) -> dict[str, Any]:
+    def _arguments(self, device: torch.device, rounding: CacheRounding, first: int, count: int) -> dict[str, Any]:
         spans, starts = [], self._starts
         for number in range(bisect_right(starts, first) - 1, bisect_left(starts, first + count)):
             run, start, end = self._runs[number], max(starts[number], first), min(starts[number + 1], first + count)
             position, is_last = run.position + start - starts[number], not run.history and end == starts[number + 1]
             spans.append(Span(slice(start - first, end - first), position, self._histories[number], is_last))
         angles = tuple(part[first : first + count].to(device) for part in self._angles)
-        return {"position_embeddings": angles, "attention_mask": None, "spans": spans}
+        return {"position_embeddings": angles, "attention_mask": None, "spans": spans, "rounding": rounding}
 
 
 def _add_selection(
