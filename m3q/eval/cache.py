@@ -15,7 +15,7 @@ from m3q.eval.models import EvalModel
 
 # Version 1 had no checksums, and was keyed by the model's fingerprint, which only samples its files.
 CACHE_FORMAT = StoredFormat("m3q-eval-cache", 2)
-_ABOUT, _ANSWERS = "about.json", "answers.jsonl"
+_ABOUT, _ANSWERS, _QUESTIONS = "about.json", "answers.jsonl", "questions.txt"
 
 
 def cache_folder(model: EvalModel, key: Mapping[str, Any], v1_key: Mapping[str, Any] | None) -> Path:
@@ -118,6 +118,14 @@ class AnswerCache:
         keys = set(map(_key, questions))
         self._known = {key: answer for key, answer in _read_answers(self._folder).items() if key not in keys}
         _write_answers(self._folder, self._known)
+
+    def keep_only_for(self, questions: Iterable[Question]) -> None:
+        """Drop every answer, unless the run that left them had exactly these questions."""
+        path, wanted = self._folder / _QUESTIONS, digest(sorted(map(_key, questions))).encode()
+        if not path.is_file() or path.read_bytes() != wanted:
+            self.clear()
+            with replacing(path) as file:
+                file.write(wanted)
 
     def clear(self) -> None:
         self._known = {}

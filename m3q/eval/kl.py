@@ -144,18 +144,20 @@ class _Comparison:
 
     @property
     def _key(self) -> str:
-        return digest(self.model.checksum, _name(self.dtype))
+        return digest(self.model.checksum, _name(self.dtype), *self.model.fp8_caches)
 
     @cached_property
     def trace(self) -> "Trace":
-        if (self.model.checksum, self.dtype) == (self.reference.model.checksum, self.reference.dtype):
+        is_same = self.model.has_files_of(self.reference.model) and not self.model.fp8_caches
+        if is_same and self.dtype == self.reference.dtype:
             return self.reference
         own = Store(self.reference.store.folder / self._key)
         return replace(self.reference, model=self.model, dtype=self.dtype, store=own)
 
     def is_done(self) -> bool:
         store, v1_name = self.reference.store, f"{digest(self.model.fingerprint, _name(self.dtype))}.json"
-        if owns_v1_results(self.model) and not self.model.may_round_activations and store.has(v1_name):
+        rounds_more = self.model.may_round_activations or self.model.fp8_caches  # than version 1 did
+        if owns_v1_results(self.model) and not rounds_more and store.has(v1_name):
             store.save_record(f"{self._key}.json", store.load_record(v1_name))
             store.discard(v1_name)
         return store.has(f"{self._key}.json")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePath
@@ -15,15 +15,16 @@ from m3q.configs.budget import Cache
 from m3q.configs.evaluation import NO_REFERENCE
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
-from m3q.configs.stored import read_json
+from m3q.configs.stored import parse_json, read_json
 from m3q.errors import InputError
 from m3q.formats.base import Format
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.model import Model
-from m3q.models.tokenizer import load_tokenizer
+from m3q.models.tokenizer import adapter_overrides, load_tokenizer
 
 _PROBED_WEIGHTS = 16
 _PROBE_BYTES = 1 << 28
+_GENERATION = "generation_config.json"
 _NAME_IT = f"Name the original with --reference, or use --reference {NO_REFERENCE}."
 
 
@@ -35,6 +36,7 @@ class EvalModel:
     index: ModelIndex
     fingerprint: str
     manifest: Manifest | None
+    fp8_caches: tuple[str, ...] = ()  # those that the torch paths round, which a reference has none of
 
     @classmethod
     def of(cls, source: Source) -> "EvalModel":
@@ -43,6 +45,13 @@ class EvalModel:
         if source.is_complete():
             Model.load(source)  # it refuses absurd weights, which a server would not
         return cls(source, index, source.fingerprint(), Manifest.of(source.folder))
+
+    def as_candidate(self) -> "EvalModel":
+        """The model with the caches that it is served with."""
+        return replace(self, fp8_caches=tuple(name for name, kind in self.served_caches.items() if kind is Cache.FP8))
+
+    def has_files_of(self, other: "EvalModel") -> bool:
+        return self.fingerprint == other.fingerprint and self.checksum == other.checksum
 
     @property
     def name(self) -> str:
@@ -86,13 +95,13 @@ class EvalModel:
 
     @cached_property
     def loaded(self) -> Model:
-        return Model.load(self.source).as_served()
+        return Model.load(self.source).as_served(self.fp8_caches)
 
     @contextmanager
     def opened(self, capacity: int | None) -> Iterator[Model]:
         """The weights, with no more than `capacity` bytes of a hub model on the disk at a time."""
         with open_within(self.source, capacity) as checkpoint:
-            yield Model.of(checkpoint, self.source.adapter).as_served()
+            yield Model.of(checkpoint, self.source.adapter).as_served(self.fp8_caches)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -100,8 +109,11 @@ class EvalModel:
 
     @cached_property
     def end_tokens(self) -> set[int]:
-        path = self.source.folder / "generation_config.json"
-        listed = read_json(path).get("eos_token_id") if path.is_file() else None
+        if adapted := adapter_overrides(self.source).get(_GENERATION):
+            settings = parse_json(adapted, _GENERATION)
+        else:
+            settings = read_json(path) if (path := self.source.folder / _GENERATION).is_file() else {}
+        listed = settings.get("eos_token_id")
         found = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return {token for token in found if isinstance(token, int)}
 
@@ -115,7 +127,7 @@ def find_references(candidates: Sequence[EvalModel], given: str | None, progress
         references = [_with_adapter_of(candidate, named) for candidate in candidates]
     else:
         originals = {candidate: _original(candidate) for candidate in candidates if candidate.manifest}
-        known = list(originals.values()) or [candidate for candidate in candidates if not candidate.is_rounded]
+        known = list(originals.values()) or [each for each in candidates if not each.is_rounded][:1]
         if not known:
             progress.say(f"{candidates[0].name} has no manifest to name its original, so it is scored alone.")
             return [None] * len(candidates)
@@ -174,12 +186,13 @@ def _original(candidate: EvalModel) -> EvalModel:
 
 
 def _presumed_original(candidate: EvalModel, known: Sequence[EvalModel]) -> EvalModel:
-    """For a candidate with no manifest: the original of all the others, or else itself if it is unquantized."""
+    """For a candidate with no manifest: the original of all the others, or itself if it is one of theirs."""
     if len({each.fingerprint for each in known}) == 1 and not known[0].source.adapter:
         return known[0]
-    if candidate.is_rounded:
-        raise InputError(f"{candidate.name} has no manifest to say which model it was made from. {_NAME_IT}")
-    return candidate
+    bases = (EvalModel.of(each.source.with_adapter(None)) if each.source.adapter else each for each in known)
+    if own := next((base for base in bases if candidate.has_files_of(base)), None):
+        return own
+    raise InputError(f"{candidate.name} has no manifest to say which model it was made from. {_NAME_IT}")
 
 
 def _with_adapter_of(candidate: EvalModel, named: EvalModel) -> EvalModel:

@@ -34,13 +34,18 @@ def evaluate(
     device, stems = named_device(evaluation.device), [Path(task).stem for task in evaluation.tasks]
     if set(evaluation.tasks) <= {KL, NEEDLE} and (evaluation.data or evaluation.num_fewshot is not None):
         progress.say("--data and --num-fewshot are for lm-eval's tasks, and have no effect here. See --text.")
-    models = [EvalModel.of(Source.locate(name)) for name in names]
+    models = [EvalModel.of(Source.locate(name)).as_candidate() for name in names]
     originals = find_references(models, evaluation.reference, progress)
     references = {original: Scored(original) for original in originals if original}
     candidates = [
         Scored(model, references[each] if each else None) for model, each in zip(models, originals, strict=True)
     ]
-    _require_consistent(evaluation, candidates, progress)
+    _require_consistent(evaluation, candidates)
+    baselines = [each.model for each in candidates if each.reference and each.model.has_files_of(each.reference.model)]
+    _require_able_to_fail(evaluation, models, baselines)
+    own_notes = [f"{each.name} is its own reference, so its scores show no loss of its weights." for each in baselines]
+    for note in own_notes:
+        progress.say(note)
     folder = output_folder(names[0], folder, f"eval-{'-'.join(stems):.60}")
     for model in (*models, *references):
         require_outside(folder, model.source.folder)
@@ -58,14 +63,14 @@ def evaluate(
                 each.kl = result
         for exam in exams:
             exam.run(progress)
-        write_report(folder, report := report_of(candidates, evaluation, notes), candidates)
+        write_report(folder, report := report_of(candidates, evaluation, notes + own_notes), candidates)
     if evaluation.update_card:
         for model, entry in zip(models, report["checkpoints"], strict=True):
             add_scores(model.source.folder, entry)
     return folder, report
 
 
-def _require_consistent(evaluation: Evaluation, candidates: Sequence[Scored], progress: Progress) -> None:
+def _require_consistent(evaluation: Evaluation, candidates: Sequence[Scored]) -> None:
     references = {each.reference.model for each in candidates if each.reference}
     if not references and (evaluation.max_drop is not None or evaluation.reference_url):
         raise InputError("--max-drop and --reference-url need a reference. Name the original with --reference.")
@@ -73,15 +78,24 @@ def _require_consistent(evaluation: Evaluation, candidates: Sequence[Scored], pr
         raise InputError("--url serves one checkpoint, and several are named. Evaluate them one at a time.")
     if evaluation.reference_url and len(references) > 1:
         raise InputError("--reference-url serves one original, and these have several. Evaluate them one at a time.")
-    if references == {each.model for each in candidates}:
-        name, has_server = candidates[0].model.name, evaluation.url or evaluation.reference_url
-        if evaluation.kl_bound is not None or (evaluation.max_drop is not None and not has_server):
-            raise InputError(
-                f"{name} names no original, and a gate cannot fail a model against itself. Name one with --reference."
-            )
-        progress.say(f"{name} is not quantized, so it is its own reference.")
     for each in candidates if evaluation.update_card else ():
         require_own_card(each.model.source)
+
+
+def _require_able_to_fail(evaluation: Evaluation, models: Sequence[EvalModel], baselines: Sequence[EvalModel]) -> None:
+    """Refuse a gate that would pass whatever it was given. `baselines` are the models that equal their references."""
+    if evaluation.url and evaluation.tasks == (KL,) and evaluation.kl_bound is not None:
+        raise InputError(
+            f"{KL} runs on the checkpoint's files, so this gate would not test the server at --url. "
+            "Gate a task such as gsm8k with --max-drop, or drop --url."
+        )
+    has_server = evaluation.url or evaluation.reference_url
+    gates_files = evaluation.kl_bound is not None or (evaluation.max_drop is not None and not has_server)
+    if gates_files and len(baselines) == len(models):
+        raise InputError(
+            f"{models[0].name} has the same files as its reference, and a gate cannot fail a model against itself. "
+            "Name its original with --reference."
+        )
 
 
 def _kl_task(group: Sequence[Scored], evaluation: Evaluation, device: torch.device, progress: Progress) -> KlTask:

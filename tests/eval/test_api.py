@@ -206,6 +206,26 @@ def test_interrupted_run_keeps_its_finished_samples(gsm8k, monkeypatch, tmp_path
     assert list(map(number_of, seen[13:])) == [3, 4, 5]
 
 
+@pytest.mark.parametrize(
+    ("is_ruined", "flags", "asked"),
+    [(False, (), [0, 2, 4, 5]), (True, (), [0, 2, 1, 3, 4, 5]), (True, ("--limit", 4), [0, 1, 2, 3])],
+)
+def test_gate_resumes_only_on_the_same_server_and_questions(gsm8k, monkeypatch, is_ruined, flags, asked):
+    monkeypatch.setattr("m3q.eval.backends.api._AT_ONCE", 1)
+    broken, wrong = [4], []
+
+    def respond(body):
+        return (503, {}) if body["model"] != "original" and number_of(body) in broken else right_unless(wrong)(body)
+
+    with tasks.server(respond) as (url, seen):
+        gsm8k(url, "--max-drop", 0.02, status=2)
+        broken.clear()
+        wrong += range(6 * is_ruined)
+        before = len(seen)
+        report = gsm8k(url, "--max-drop", 0.02, *flags, status=int(is_ruined))
+    assert list(map(number_of, seen[before:])) == asked and report["results"]["gsm8k"]["candidate"] == 1 - is_ruined
+
+
 def test_passing_faults_and_time_outs_are_retried(gsm8k):
     faults, is_over = iter(["slow", 429]), threading.Event()
 

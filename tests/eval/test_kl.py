@@ -115,6 +115,10 @@ def test_notes_say_what_kl_ignores(made, tmp_path):
     with tasks.server(lambda body: tasks.completion(tiny.tokenizer().decode(body["prompt"]))) as (url, _):
         flags = "--limit", 1, "--seq-len", 16, "--context", 128, "--url", url, "--reference-url", url, "--max-drop", 0
         report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl,needle", *flags, "--api-model", "ours")
+        assert (
+            "not test the server"
+            in runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl", *flags[6:], status=2)["error"]
+        )
     assert report["ok"] and "ran in torch" in report["notes"][0] and "--max-kl does" in report["notes"][1]
 
 
@@ -130,6 +134,7 @@ def test_reference_too_large_to_download_is_refused_before_any_layer_runs(made, 
 def test_unquantized_checkpoint_is_its_own_reference(trained, tmp_path):
     report = runs.evaluate(trained("m3"), tmp_path / "out", "kl", "--limit", 1, "--seq-len", 32)
     assert report["results"]["kl"]["candidate"] == 0 and "indexer acts only past 32" in report["notes"][0]
+    assert "its own reference" in report["notes"][1]
     assert json.loads((tmp_path / "out" / "m3q-report.json").read_text())["results"] == report["results"]
 
 

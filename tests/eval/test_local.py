@@ -92,13 +92,52 @@ def test_allocators_setting_reaches_torch_and_no_child(monkeypatch):
     assert dict(os.environ) == before and "expandable_segments:True" in torch._C._accelerator_getAllocatorSettings()
 
 
-def test_budgeted_cache_is_in_the_key_and_torch_scores_are_not_passed_off_as_its(made, tmp_path):
+@pytest.mark.parametrize("scales", [{}, {"k": 0.003, "v": 0.37}], ids=["unscaled", "scaled"])
+def test_fp8_cache_equals_transformers_with_a_rounding_cache(editable, scales):
+    from transformers import DynamicCache
+
+    class Rounding(DynamicCache):
+        def update(self, keys, values, *rest, **named):
+            pairs = (keys, scales.get("k", 1)), (values, scales.get("v", 1))
+            rounded = ((part / by).clamp(-448, 448).to(torch.float8_e4m3fn).float() * by for part, by in pairs)
+            return super().update(*rounded, *rest, **named)
+
+    name = "model.layers.{0}.self_attn.{1}_proj.{1}_scale".format
+    added = {name(layer, part): torch.tensor(scale) for layer in range(2) for part, scale in scales.items()}
+    folder, tokens = editable("m2", lambda tensors: tensors.update(added)), torch.tensor([RUNS[2].tokens])
+    with torch.inference_mode():
+        theirs = tiny.load(editable("m2", name="plain"))
+        exact, expected = (theirs(tokens, None, None, kind()).logits[0] for kind in (DynamicCache, Rounding))
+        model = LocalModel(Model.open(folder).as_served(["cache"]), Placement(CPU, {0: CPU}, False, 0, 10**6))
+        found = model.logits(model.final_hidden(RUNS[2:])[0])
+    assert (found - expected).abs().mean() < 0.05 * (exact - expected).abs().mean()
+
+
+def test_fp8_indexer_cache_acts_only_where_attention_is_sparse(trained):
+    model, placement = Model.open(trained("m3")), Placement(CPU, {}, False, 0, 10**6)
+    with torch.inference_mode():
+        exact, rounded = (
+            LocalModel(model.as_served(caches), placement).final_hidden(RUNS[:1])[0]
+            for caches in ([], ["indexer_cache"])
+        )
+    reach = model.architecture.indexer.reach
+    assert torch.equal(exact[:reach], rounded[:reach]) and not torch.equal(exact, rounded)
+
+
+def test_budgeted_cache_is_scored_and_is_in_the_key(made, tmp_path):
     folder = shutil.copytree(made("m2", "mixed"), tmp_path / "fp8")
     manifest = json.loads((folder / "m3q-manifest.json").read_text()) | {"serving": {"gpus": "1x96GB", "cache": "fp8"}}
     (folder / "m3q-manifest.json").write_text(json.dumps(manifest))
-    report = runs.evaluate(folder, tmp_path / "out", "kl", "--limit", 1, "--seq-len", 16, "--update-card")
-    assert report["checkpoints"][0]["serving"] == {"cache": "fp8"} and "FP8 cache" in report["notes"][0]
-    assert "`the built-in text`, without the FP8 cache" in (folder / "README.md").read_text()
+    flags = "kl", "--limit", 1, "--seq-len", 16, "--reference", made("m2", "mixed")
+    assert runs.evaluate(made("m2", "mixed"), tmp_path / "out", *flags)["results"]["kl"]["mean"] == 0
+    (entry,) = runs.evaluate(folder, tmp_path / "out", *flags)["checkpoints"]
+    assert (
+        entry["serving"] == {"cache": "fp8"} and entry["results"]["kl"]["mean"] > 0 and not entry["without_fp8_cache"]
+    )
+    reference = EvalModel.of(Source.locate(str(folder)))
+    models, evaluation = (reference, reference.as_candidate()), Evaluation(tasks=("needle",))
+    assert [each.loaded.fp8_caches for each in models] == [(), ("cache",)]
+    assert len({Answerer(each, evaluation, None, CPU, Backend.TORCH, "", None, "")._folder for each in models}) == 2
 
     def served(folder, *arguments):
         model, evaluation = EvalModel.of(Source.locate(str(folder))), Evaluation(tasks=("needle",), vllm_args=arguments)

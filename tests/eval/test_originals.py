@@ -89,8 +89,36 @@ def test_manifest_that_names_its_own_checkpoint_is_refused(made, tmp_path):
         references(folder)
 
 
-def test_gate_needs_an_original(trained, tmp_path):
-    assert "against itself" in runs.evaluate(trained("m2"), tmp_path / "out", *KL, "--max-kl", 1, status=2)["error"]
+def test_gate_needs_something_that_could_fail_it(made, trained, tmp_path):
+    source, quantized, gate = trained("m2"), made("m2", "mixed"), (*KL, "--max-kl", 1)
+    copy = shutil.copytree(quantized, tmp_path / "copy")
+    for model, *flags in (
+        (source,),
+        (source, source),
+        (quantized, "--reference", quantized),
+        (copy, "--reference", quantized),
+    ):
+        assert "against itself" in runs.evaluate(model, tmp_path / "out", *gate, *flags, status=2)["error"]
+
+
+def test_copy_with_no_manifest_is_not_its_own_reference(trained, editable, adapted, tmp_path, monkeypatch):
+    for plot in ("error_by_layer", "kl_against_size"):
+        monkeypatch.setattr(f"m3q.eval.report.page.{plot}", lambda *_: b"")
+    source, (tuned, adapter) = trained("m2"), adapted
+    copy = editable("m2", lambda tensors: tensors.update({k: -v for k, v in tensors.items() if ".w2." in k}))
+    report = runs.evaluate(source, tmp_path / "out", *KL, "--max-kl", 1e-6, copy, status=1)
+    baseline, scored = (entry["results"]["kl"]["mean"] for entry in report["checkpoints"])
+    assert baseline == 0 < scored and [str(copy) in failure for failure in report["failures"]] == [True]
+    assert [str(source) in note for note in report["notes"] if "its own reference" in note] == [True]
+    assert references(tuned, source) == [(source, adapter), (source, None)]
+    with pytest.raises(InputError, match="no manifest"):
+        references(tuned, copy)
+
+
+def test_reference_stops_on_the_adapters_tokens(trained, adapted, tmp_path):
+    adapter = shutil.copytree(adapted[1], tmp_path / "adapter")
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [257, 198]}')
+    assert EvalModel.of(Source.locate(str(trained("m2"))).with_adapter(adapter)).end_tokens == {257, 198}
 
 
 def test_each_candidate_has_its_own_original_in_any_order(made, trained, adapted, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Choose each model's back end, and have it answer what the cache cannot."""
 
 import gc
+import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ REFERENCE = "reference_"
 _CACHE_FLAGS = {"cache": "kv-cache-dtype", "indexer_cache": "indexer-kv-dtype"}
 _FITS_VLLM = 0.88  # of the GPUs' free memory in weights
 _MOST_STREAMED_FOR_A_TOKEN = 8e9
+_ASKED_AGAIN = 32  # at most, of an interrupted run's answers
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Answerer:
             arguments = self.evaluation.vllm_args
             caches = {name: _given_cache(name, arguments) or own for name, own in self.model.served_caches.items()}
             return {"backend": self.backend, "vllm": version("vllm"), "arguments": arguments, **caches}
-        return {"backend": self.backend, "device": self.device.type}
+        caches = dict.fromkeys(self.model.fp8_caches, Cache.FP8)
+        return {"backend": self.backend, "device": self.device.type, **caches}
 
     def require_distinct(self, other: "Answerer") -> None:
         """Refuse to compare a served model with itself."""
@@ -105,8 +108,8 @@ class Answerer:
             require_disk([(self.model.source.folder, missing)])
 
     def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
-        if self.evaluation.fresh and self._is_under_test:
-            self._cache().clear()
+        if self._is_under_test:
+            self._drop_stale_answers(questions, progress)
         cache = self._cache()
         answers = {question: found for question in questions if (found := cache.get(question))}
         waiting = [question for question in questions if question not in answers]
@@ -120,6 +123,22 @@ class Answerer:
             gc.collect()
             torch.cuda.empty_cache()
         return answers
+
+    def _drop_stale_answers(self, questions: Sequence[Question], progress: Progress) -> None:
+        """A candidate's server resumes only the same questions, and under a gate only if it still answers the same."""
+        cache = self._cache()
+        cache.keep_only_for(questions)
+        if self.evaluation.fresh:
+            cache.clear()
+        answered = [question for question in questions if cache.get(question)]
+        if self.evaluation.max_drop is None or not answered:
+            return
+        again = dict(self._work(answered[:: max(math.ceil(len(answered) / _ASKED_AGAIN), 2)], progress))
+        if any(cache.get(question) != answer for question, answer in again.items()):
+            progress.say("The server's answers differ from those of the interrupted run, so it is asked everything.")
+            cache.clear()
+            for question, answer in again.items():
+                cache.add(question, answer)
 
     def finish(self) -> None:
         """Drop the answers of a candidate's server, which were kept only to resume. It may load anything next."""
@@ -146,8 +165,8 @@ class Answerer:
         v1_key = {name: value for name, value in self.settings.items() if name not in _CACHE_FLAGS}
         if self.backend is Backend.VLLM:  # version 1 always asked for BF16 caches
             is_same = Cache.FP8 not in self.model.served_caches.values()
-        else:  # and never rounded activations
-            is_same = not self.model.may_round_activations
+        else:  # and never rounded activations or caches
+            is_same = not (self.model.may_round_activations or self.model.fp8_caches)
         return cache_folder(self.model, self.settings, v1_key if is_same else None)
 
     def _placement(self) -> Placement:

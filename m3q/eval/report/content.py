@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from m3q.configs.budget import Cache
-from m3q.configs.evaluation import KL, Backend, Evaluation
+from m3q.configs.evaluation import KL, Evaluation
 from m3q.configs.manifest import WORK_FOLDER, library_versions
 from m3q.configs.stored import StoredFormat, replacing
 from m3q.errors import InputError
@@ -64,8 +64,7 @@ def report_of(candidates: Sequence[Scored], evaluation: Evaluation, notes: Seque
             notes.append(f"The server at --reference-url was taken to have the adapter {adapter} merged in.")
         if tasks := entry["without_fp8_cache"]:
             notes.append(
-                f"{each.model.name} is served with an FP8 cache, and {', '.join(tasks)} ran in torch with an unrounded "
-                "one. --backend vllm and --url score tasks with the served cache."
+                f"{each.model.name} is budgeted with an FP8 cache, and --vllm-args ran {', '.join(tasks)} without it."
             )
     return {
         "ok": not failures,
@@ -94,13 +93,13 @@ def _entry(candidate: Scored, evaluation: Evaluation) -> dict[str, Any]:
         if reference and (cases := list(flipped_cases(graded, reference.graded[name], results[name]["metric"]))):
             flips[name] = cases
     results |= {KL: candidate.kl} if candidate.kl else {}
-    is_in_torch = (candidate.backend or {}).get("backend") is Backend.TORCH
-    has_fp8_cache = Cache.FP8 in candidate.model.served_caches.values()
+    backend = candidate.backend or {}
+    lacks_fp8 = any(not backend.get(name, Cache.FP8).startswith(Cache.FP8) for name in candidate.model.fp8_caches)
     return _about(candidate) | {
         "reference": reference and _about(reference),
         "results": results,
         "flipped": flips,
-        "without_fp8_cache": [task for task in results if has_fp8_cache and (is_in_torch or task == KL)],
+        "without_fp8_cache": list(candidate.graded) if lacks_fp8 else [],
     }
 
 
