@@ -93,13 +93,14 @@ def convert(
     if not conversion.rounds and (conversion.calib or conversion.samples or conversion.seq_len or conversion.effort):
         progress.say(f"{target} rounds nothing, so the calibration and effort flags have no effect.")
     from m3q.checkpoint import card
+    from m3q.convert.result import serve_flags_of
     from m3q.convert.run import convert as run
 
     if is_follower():
         return _follow(conversion.own_device)
     folder, manifest = run(str(checkpoint), conversion, _path(output), overwrite=overwrite, progress=progress)
     record = manifest.conversion or {}
-    result = _written(folder, manifest, started, card.serve_command(str(folder), record["serve_flags"]))
+    result = _written(folder, manifest, started, card.serve_command(str(folder), serve_flags_of(folder, manifest)))
     result |= {key: record[key] for key in ("quant_method", "description", "needs_plugin", "notes")}
     for key in ("routing_choices", "routing_changed"):
         if counts := [layer[key] for layer in manifest.layers.values() if key in layer]:

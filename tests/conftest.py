@@ -33,11 +33,6 @@ def _private_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def shared():
-    """The first argument of `real.real_config` and `real.real_specs`, which read no files."""
-
-
-@pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """`trained("m3")` is the folder of a tiny checkpoint, built once for all workers. Do not change it."""
     from tests import tiny

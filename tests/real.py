@@ -271,7 +271,7 @@ def _resaved(name):
     return name
 
 
-def published(shared=None):
+def published():
     """The config and tensors of the published 3.2-bit M3. Its bit widths are not all known, so they are drawn."""
     plain, matrices = _official(config(M3))
     tensors = {_resaved(name): spec for name, spec in plain.items()}
@@ -293,14 +293,6 @@ def published(shared=None):
         **{"block_name_to_quantize": "model.language_model.layers", "extra_config": by_module},
     }
     return config(M3) | {"quantization_config": section}, tensors
-
-
-def real_config(shared, name):
-    return config(name)
-
-
-def real_specs(shared, name):
-    return specs(name)
 
 
 def write_hollow(folder, config, specs, shards=40):

@@ -6,12 +6,14 @@ from pathlib import Path
 from m3q.checkpoint.checksums import checksum_of, read_checksum
 from m3q.checkpoint.reader import INDEX_FILE, is_own
 from m3q.configs.card import CARD_FILE, without_scores
-from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, Manifest
+from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.stored import MAX_JSON_BYTES
 from m3q.configs.units import user_path
 from m3q.errors import InputError
 
+RESTORE_TOKENIZER = "Copy it from the original model."
 _NEVER_EDITED = (".safetensors", INDEX_FILE, MANIFEST_FILE, MEASUREMENT_FILE)  # a change to one of these is damage
+_MEANT_TO_BE_EDITED = (".md", ".gitattributes", ".jinja", "generation_config.json", PLAN_FILE)
 
 
 def output_folder(source: str, given: Path | None, label: str) -> Path:
@@ -51,6 +53,12 @@ def is_as_written(folder: Path, name: str, manifest: Manifest) -> bool:
     if name == CARD_FILE and path.stat().st_size < MAX_JSON_BYTES:
         return checksum_of(without_scores(path.read_bytes())) == written
     return read_checksum(path) == written
+
+
+def may_be_edited(name: str, manifest: Manifest) -> bool:
+    """Whether a change to the file is the user's right. So it is for a tokenizer that a conversion found broken."""
+    notes = str((manifest.conversion or {}).get("notes"))
+    return name.endswith(_MEANT_TO_BE_EDITED) or (name.startswith("tokenizer") and RESTORE_TOKENIZER in notes)
 
 
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:

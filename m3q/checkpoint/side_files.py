@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from m3q.checkpoint.checksums import cached_checksum, checksum_of
 from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE, is_own, require_content, shard_names
@@ -31,11 +32,14 @@ _SETTINGS = re.compile(
     rf"|{_TEMPLATE_FOLDER}/[^/]+\.jinja"
 )
 _PAPERS = re.compile(
-    r"(?!.*(key|token|secret))(model[-_])?(licen[cs]e|notice|copying|use_policy)s?([-_][\w.-]*?)?(\.(txt|md|rst|pdf))?"
+    r"(?!.*(key|token|secret))(model[-_])?(licen[cs]e|notice|copying|use_policy)s?"
+    r"([-_][\w.-]*?|(?-i:\.[A-Z][\w.-]*?))?(\.(txt|md|rst|pdf|html))?"
     r"|_*readme(\.source)?\.md|\.gitattributes|configuration\.json",
     re.IGNORECASE,
 )
-_CODE = re.compile(r"(configuration|modell?ing|tokenization|(image_|video_)?process(ing|or))(_\w+)?\.py")
+_CODE = re.compile(r"(configuration|modell?ing|tokenization)(_\w+)?\.py|(image_|video_)?process(ing|or)\.py")
+_PROCESSOR = r"(image_|video_)?process(ing|or)_{maker}\w*\.py".format  # users' own scripts have such names too
+_DRAFT_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
 _DRAFT = re.compile(r"draft|dspark|dflash|eagle|medusa|mtp|speculat", re.IGNORECASE)
 _MOST_LISTED = 20  # of a folder that has more files, only its own name is listed
@@ -57,7 +61,7 @@ class SideFiles:
 
     folder: Path
     reserved: Collection[str] = ()  # files that describe the folder's checkpoint, and not the output
-    overrides: Mapping[str, bytes | None] = field(default_factory=dict)  # an adapter's; None drops the file
+    overrides: Mapping[str, bytes | None] = field(default_factory=dict)  # None drops the file
 
     def current(self) -> "SideFiles":
         return replace(self)
@@ -120,7 +124,7 @@ class SideFiles:
         if not is_own(path, self.folder):
             return "a link to a file outside the checkpoint"
         if name in self.overrides:
-            return "the adapter's own tokenizer or template took its place"
+            return "replaced, so that the output tokenizes as this run did"
         if name in self.reserved:
             return "describes the source, and not this output"
         if name in _SOURCE_QUANTIZATION:
@@ -137,10 +141,14 @@ class SideFiles:
 
 def _belonging_in(folder: Path, *, is_draft: bool = False) -> Callable[[str], bool]:
     """Return a predicate for the file names that belong to the model in this folder."""
-    code = _model_code(folder)
+    code, shards = _model_code(folder), []
+    with suppress(InputError):
+        shards = shard_names(folder)
 
     def belongs(name: str) -> bool:
-        is_part = name.endswith(".safetensors") if is_draft else name in (PLAN_FILE, MEASUREMENT_FILE)
+        is_part = (
+            name in shards or bool(_DRAFT_SHARD.fullmatch(name)) if is_draft else name in (PLAN_FILE, MEASUREMENT_FILE)
+        )
         return is_setting(name) or name in code or ("/" not in name and (is_part or bool(_PAPERS.fullmatch(name))))
 
     return belongs
@@ -148,7 +156,9 @@ def _belonging_in(folder: Path, *, is_draft: bool = False) -> Callable[[str], bo
 
 def _model_code(folder: Path) -> set[str]:
     """The modules that have transformers' names or that a config names, and those that they import."""
-    waiting = [path.name for path in folder.glob("*.py") if _CODE.fullmatch(path.name)]
+    maker = re.escape(str(_config_in(folder).get("model_type")).partition("_")[0])
+    names = [path.name for path in folder.glob("*.py")]
+    waiting = [name for name in names if _CODE.fullmatch(name) or re.fullmatch(_PROCESSOR(maker=maker), name)]
     for name in (name for name in settings_in(folder) if name.endswith("config.json")):
         with suppress(InputError):
             named = json.dumps(read_json(folder / name).get("auto_map"))
@@ -164,12 +174,16 @@ def _model_code(folder: Path) -> set[str]:
 
 def _is_draft(path: Path) -> bool:
     """Whether the folder holds a draft model for speculative decoding, and not a trainer's checkpoint."""
-    if not _can_enter(path) or not any(path.glob("*.safetensors")):
+    if not _can_enter(path) or not any(path.glob("*.safetensors")) or any(path.glob("adapter_*")):
         return False
-    config = {}
-    with suppress(InputError):
-        config = read_json(path / CONFIG_FILE)
+    config = _config_in(path)
     return bool(_DRAFT.search(f"{path.name} {config.get('architectures')} {config.get('model_type')}"))
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    with suppress(InputError):
+        return read_json(folder / CONFIG_FILE)
+    return {}
 
 
 def _walk(path: Path, depth: int = 0) -> Iterator[Path]:

@@ -25,6 +25,7 @@ from m3q.formats.base import TensorSpec
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FOREIGN = [f"*{end}" for end in FOREIGN_WEIGHTS]
+_MENDABLE = (".jinja", "chat_template.json", "generation_config.json", "tokenizer_config.json")
 _USUAL_HEADER_BYTES = 1 << 17
 _CONNECTIONS, _READERS = 8, 4
 
@@ -95,12 +96,16 @@ class Source:
 
     def checksum(self) -> str:
         """Changes with any byte of `files`. The first call for a large checkpoint reads all of it."""
+        return digest(self.revision, self.file_checksums())
+
+    def file_checksums(self) -> dict[str, str | None]:
         files = self.files()
         with ThreadPoolExecutor(_READERS) as pool:
-            return self.checksum_from(dict(zip(files, pool.map(cached_checksum, files.values()), strict=True)))
+            return dict(zip(files, pool.map(cached_checksum, files.values()), strict=True))
 
-    def checksum_from(self, by_file: Mapping[str, str | None]) -> str:
-        return digest(self.revision, by_file)
+    def model_checksum(self, by_file: Mapping[str, str | None]) -> str:
+        """Combine `file_checksums`, less those that may be mended without making it another model."""
+        return digest(self.revision, {name: each for name, each in by_file.items() if not name.endswith(_MENDABLE)})
 
     def describe(self) -> dict[str, Any]:
         """Return the `source` entry of a manifest."""
@@ -161,8 +166,8 @@ def source_named_by(manifest: Manifest, locate: Callable[[str], Source] = Source
         original = locate(f"{name}@{revision}" if revision else str(name))
         original = as_read_for(manifest, original)
         checksum = manifest.source.get("checksum")  # version 1 has none
-        is_same = original.fingerprint() == manifest.source.get("fingerprint")
-        if not is_same or (checksum and checksum != original.checksum()):
+        found = original.model_checksum(original.file_checksums()) if checksum else original.fingerprint()
+        if found != (checksum or manifest.source.get("fingerprint")):
             raise InputError("It or its adapter has changed since." if original.adapter else "It has changed since.")
     except InputError as error:
         raise InputError(f"The original that the manifest names, {name}, cannot be used. {error}") from error

@@ -4,9 +4,10 @@ It lies inside, not beside, because an output folder is often a mount point, and
 """
 
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ class WorkFolder(Store):
         self.output = output
         self.staged = self.folder / "staged"  # the checkpoint being built
         self.inputs = InputFiles({})
+        self._kept_state, self._keeping = self.inputs.state(), threading.Lock()
         self._just_published = False
         self._revisions: dict[str, str | None] = {}
         self._staged: dict[str, tuple[Stamp, str]] = {}  # what this process wrote or checked
@@ -102,6 +104,10 @@ class WorkFolder(Store):
     def can_resume(self, run: Identity) -> bool:
         return self._is_begun() and not self._unfinished_difference(run)
 
+    def agrees_with(self, run: Identity) -> bool:
+        """Whether the unfinished run here has the inputs of `run`, and those of its settings that are known so far."""
+        return self.can_resume(replace(run, settings={**self.earlier_settings(), **run.settings}))
+
     def begin(self, run: Identity) -> None:
         """Adopt the work found here if it is this run's. Work for other settings or files is never mixed in."""
         if not self.can_resume(run):
@@ -110,22 +116,22 @@ class WorkFolder(Store):
             self._migrate_version_1()
         self.inputs = run.inputs
         self.save_record(_REVISIONS, {"sources": self._revisions})
-        self.save_record(_INPUTS, {"files": run.inputs.state()})
+        self._keep_inputs()
         self._marker(run).touch()
         self.save_record(_SETTINGS, run.settings)
 
     def confirm_inputs(self) -> dict[str, str | None]:
         """Wait for the inputs' checksums and keep them, so that the run can go on from a copy of its source."""
         found = self.inputs.checksums()
-        self.save_record(_INPUTS, {"files": self.inputs.state()})
+        self._keep_inputs()
         return found
 
     def save_record(self, name: str, content: Mapping[str, Any]) -> None:
-        self.inputs.require_unchanged()
+        self._keep_inputs()
         super().save_record(name, content)
 
     def save_tensor(self, name: str, tensor: torch.Tensor) -> None:
-        self.inputs.require_unchanged()
+        self._keep_inputs()
         super().save_tensor(name, tensor)
 
     def stage(self, name: str, content: bytes | Path, *, resumable: bool = False) -> None:
@@ -182,6 +188,14 @@ class WorkFolder(Store):
         stale = sorted(set(older.files if older else ()) - checksums.keys())
         self.save_record(_PUBLISHING, {"files": manifest.files, "stale": stale, "checksums": checksums})
         self._move_into_place()
+
+    def _keep_inputs(self) -> None:
+        """Stop if an input has changed, and store the checksums that have come since the last step."""
+        with self._keeping:
+            self.inputs.require_unchanged()
+            if (state := self.inputs.state()) != self._kept_state:
+                super().save_record(_INPUTS, {"files": state})
+                self._kept_state = state
 
     def _is_begun(self) -> bool:
         return (self.folder / _SETTINGS).exists()
@@ -246,10 +260,12 @@ class WorkFolder(Store):
 
     def _migrate_version_1(self) -> None:
         """Adopt a work folder of version 1. It kept no checksums, so its shards are taken as they are."""
-        if (self.folder / PLAN_FILE).exists():
+        with suppress(InputError):  # a plan that is absent or damaged is solved again
+            read_json(self.folder / PLAN_FILE)
             self.stage(PLAN_FILE, self.folder / PLAN_FILE, resumable=True)
         for path in self.staged.glob("*.safetensors"):
-            self.note_staged(path.name, str(read_checksum(path)), resumable=True)
+            if path.stat().st_nlink == 1:  # it linked shards to the source's unasked
+                self.note_staged(path.name, str(read_checksum(path)), resumable=True)
 
     def _recover_publishing(self) -> None:
         """Finish the renames of a killed run or, if a file has been damaged since, undo them."""

@@ -75,6 +75,9 @@ class Manifest:
     def rounded_bits(self) -> float | None:
         """The fewest bits that the experts have had at any step, if they were ever rounded."""
         earlier = [self.source.get("rounded_bits"), (self.conversion or {}).get("from", {}).get("rounded_bits")]
+        earlier.append(
+            (self.conversion or {}).get("made_with", {}).get("bits") if not self.checksums else None
+        )  # version 1
         known = [bits for bits in earlier if isinstance(bits, int | float)]
         return min([*known, self.expert_bits]) if self.is_rounded else None
 

@@ -78,6 +78,7 @@ class Fp4Target:
         if (index.is_coarse or (earlier and earlier.is_rounded)) and not keeps_codes:
             progress.say(f"warning: {_ERRORS_ADD_UP}")
             notes.insert(0, _ERRORS_ADD_UP)
+        output = output.with_settings(conversion.settings, manifest.serving if manifest else None)
         job = Job.prepare(
             output,
             replace(conversion, effort=Effort.RTN) if keeps_codes else conversion,
@@ -85,7 +86,7 @@ class Fp4Target:
             measures_input_scales=conversion.rounds_activations and bool(experts.format.input_scale_suffix),
             rounds_routers=conversion.router_dtype is RouterDtype.BF16,
         )
-        output = output.with_settings(conversion.settings | job.settings, manifest.serving if manifest else None)
+        output = output.with_settings(job.settings, output.identity.serving)
         return cls(conversion, experts, dense, keeps_codes, job, output, manifest, notes, progress)
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from m3q.checkpoint.card import Serving
@@ -27,12 +28,12 @@ OWN_FILES = (MODELOPT_FILE,)
 
 
 def inherited_faults(output: Output, progress: Progress) -> list[str]:
-    """No conversion can mend the tokenizer, and a user can: so these are said early, and stop nothing."""
-    findings = Findings()
-    check_tokenizer(output.side_files.folder, output.index.architecture.vocab_size, findings)
+    """List the source's tokenizer faults. Only the user can mend them, so they are said early and stop nothing."""
+    findings, folder = Findings(), output.side_files.folder
+    check_tokenizer(folder, output.index.architecture.vocab_size, findings)
     for problem in findings.problems:
         progress.say(f"warning: {problem}")
-    return findings.problems
+    return [problem.replace(str(folder), "the source") for problem in findings.problems]  # the card is public
 
 
 def require_servable(
@@ -46,6 +47,13 @@ def require_servable(
     if findings.problems:
         raise InputError(f"{target} cannot hold this checkpoint. {findings.problems[0].removesuffix(CONVERT)}")
     progress.say(f"Writing {layout.description}.")
+
+
+def serve_flags_of(folder: Path, manifest: Manifest) -> list[str]:
+    """Return a conversion's flags for `vllm serve`. Those in a manifest of version 1 lack the host and the context."""
+    if manifest.checksums and manifest.conversion:
+        return list(manifest.conversion["serve_flags"])
+    return serve_flags(ModelIndex.open(Source(str(folder), folder)), None)
 
 
 @dataclass(frozen=True)

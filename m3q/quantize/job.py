@@ -74,7 +74,7 @@ class Job:
             require_auto_round()
         progress.say(f"{index.family.title} from {source.name}, on {device}, at effort {job.effort}.")
         if job.streams or recipe.calib:
-            return job._resumed(work, progress) or replace(job, calibration=job._load_calibration(progress))
+            return job._resumed(output, progress) or replace(job, calibration=job._load_calibration(progress))
         if recipe.samples or recipe.seq_len:
             progress.say("Plain rounding reads no data unless --calib is given, so --samples and --seq-len do nothing.")
         return job
@@ -150,14 +150,19 @@ class Job:
             self.effort,
         ]
 
-    def _resumed(self, work: WorkFolder, progress: Progress) -> "Job | None":
-        """Take up the windows of an unfinished run in this folder, if it was asked for the same data."""
+    def _resumed(self, output: Output, progress: Progress) -> "Job | None":
+        """Take up the windows of an unfinished run in this folder, if it is this run as far as is known yet."""
+        work = output.work
         earlier = work.load_record(_WINDOWS) if work.has(_WINDOWS) else {}
-        # Files are read again, so that a change to one is noticed. Version 1 of the record has no such key.
-        is_pinned = earlier.get("is_pinned", True)
-        only_files = self.recipe.calib and all(user_path(name).exists() for name in self.recipe.calib)
-        if (only_files and not is_pinned) or earlier.get("asked") != self._asked:
+        if earlier.get("asked") != self._asked or not work.agrees_with(output.identity):
             return None
+        # Files are read again, so that a change to one is noticed. Version 1 of the record, which has no `is_pinned`,
+        # drew other windows from the same files, so there only their times can tell.
+        is_pinned, files = earlier.get("is_pinned", True), [user_path(name) for name in self.recipe.calib]
+        if files and all(path.exists() for path in files):
+            is_newer = max(path.stat().st_mtime for path in files) > (work.folder / _WINDOWS).stat().st_mtime
+            if is_newer or not is_pinned:
+                return None
         progress.say("Calibration: using the windows that this run started with.")
         windows, sources = np.array(earlier["windows"], dtype=np.int64), tuple(earlier["sources"])
         data = CalibrationSet(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from m3q.checkpoint.card import Serving, model_card
 from m3q.checkpoint.checksums import InputFiles, cached_checksum
-from m3q.checkpoint.ownership import is_as_written, require_ancestors_spared, require_replaceable
+from m3q.checkpoint.ownership import is_as_written, may_be_edited, require_ancestors_spared, require_replaceable
 from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE
 from m3q.checkpoint.side_files import SideFiles
 from m3q.checkpoint.source import Source
@@ -90,11 +90,12 @@ class Output:
         return replace(self, identity=identity)
 
     def source_checksum(self) -> str:
-        """The checksum of the source's files. It waits until they are hashed."""
-        return self.source.checksum_from(self.identity.inputs.checksums())
+        """The checksum of the source's weights, config and vocabulary. It waits until they are hashed."""
+        return self.source.model_checksum(self.identity.inputs.checksums())
 
     def begin(self, own_files: Iterable[str]) -> None:
         """Start or resume. Side files are copied now, so that a fault in one shows before the long work."""
+        self._require_as_written({}, shards=False)
         side_files = self.side_files.current()
         new = dict.fromkeys([CONFIG_FILE, INDEX_FILE, CARD_FILE, *own_files]) | side_files.checksums()
         require_replaceable(self.work.output, new)
@@ -102,12 +103,16 @@ class Output:
         self.work.stage_side_files(side_files)
 
     def confirm_source(self) -> None:
-        """Keep the source's checksums, and hold them against its own manifest: ours must not vouch for old damage."""
-        checksums, source = self.work.confirm_inputs(), self.source
-        manifest = None if source.revision else Manifest.of(source.folder)
+        """Keep the source's checksums, and hold its shards against its own manifest."""
+        self._require_as_written(self.work.confirm_inputs(), shards=True)
+
+    def _require_as_written(self, known: Mapping[str, str | None], *, shards: bool) -> None:
+        """Refuse a source that m3q wrote and that has changed since: a new manifest must not vouch for damage."""
+        manifest = Manifest.of(self.source.folder)
         for name, written in manifest.checksums.items() if manifest else ():
-            path = source.folder / name
-            if name.endswith(".safetensors") and (checksums.get(name) or cached_checksum(path)) != written:
+            path = self.source.folder / name
+            is_checked = name.endswith(".safetensors") == shards and manifest and not may_be_edited(name, manifest)
+            if is_checked and path.exists() and (known.get(name) or cached_checksum(path)) != written:
                 raise InputError(
                     f"{path} is not what m3q wrote. Copy or make it again. If you changed it on purpose, "
                     f"delete {MANIFEST_FILE} there."

@@ -11,7 +11,7 @@ from m3q.checkpoint.reader import CONFIG_FILE, read_config
 from m3q.checkpoint.source import Source
 from m3q.configs.budget import Budget, ServingBudget
 from m3q.configs.manifest import Manifest
-from m3q.configs.plan import DEFAULT_FORMAT, format_suffix
+from m3q.configs.plan import DEFAULT_FORMAT, PLAN_FORMAT, format_suffix
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.configs.recipe import PRESETS, Effort, Engine
@@ -26,13 +26,13 @@ from m3q.quantize.budget import Problem, shortfall
 from m3q.quantize.device import CUDA_OVERHEAD
 from m3q.quantize.needs import Needs, stream_names
 from m3q.quantize.plan_files import (
+    curve_svg,
     find_costs,
     is_replaceable,
     loss_curve,
-    remember,
+    open_plan,
     require_writable,
-    save_open_plan,
-    save_plot,
+    write_own,
 )
 
 _NEAR = 0.02  # bits: whole experts seldom add up to the ceiling itself
@@ -66,16 +66,13 @@ def plan(
     loss = predicted_loss(costs, chosen.layers, problem.bit_widths) if costs else None
     curve = loss_curve(problem, costs) if costs else None
 
-    if output and (costs or problem.is_settled):
-        chosen.save(output)
-    elif output:
-        save_open_plan(output, problem, chosen)
+    if output:
+        content = chosen.to_json() if costs or problem.is_settled else open_plan(problem, chosen)
+        write_own(output, PLAN_FORMAT.encode(content))
     if not plot and output and curve and output.suffix.lower() != ".svg" and is_replaceable(output.with_suffix(".svg")):
         plot = output.with_suffix(".svg")
     if plot and curve and loss is not None:
-        save_plot(plot, curve, build.total_bytes, loss)
-    for path in filter(None, (output, plot)):
-        remember(path)
+        write_own(plot, curve_svg(curve, build.total_bytes, loss))
 
     serving, obstacle = planned_options(problem, build), missing_original(source, config, manifest)
     for note in serving.notes if fit["fits"] else ():

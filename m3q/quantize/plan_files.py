@@ -10,7 +10,7 @@ from m3q.checkpoint.ownership import require_outside
 from m3q.checkpoint.source import Source
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.measurement import LayerCosts, Measurement
-from m3q.configs.plan import PLAN_FORMAT, Plan
+from m3q.configs.plan import Plan
 from m3q.configs.plan_file import MAX_PLAN_BYTES
 from m3q.configs.progress import Progress
 from m3q.configs.stored import replacing
@@ -70,14 +70,13 @@ def loss_curve(problem: Problem, costs: Mapping[int, LayerCosts]) -> list[dict[s
     return points
 
 
-def save_plot(path: Path, curve: Sequence[Mapping[str, Any]], size: int, loss: float) -> None:
+def curve_svg(curve: Sequence[Mapping[str, Any]], size: int, loss: float) -> bytes:
     figure, (panel,) = figure_of(1, height=4)
     panel.semilogy([point["total_bytes"] / 1e9 for point in curve], [point["loss"] for point in curve], marker=".")
     panel.plot(size / 1e9, loss, "o", markersize=9, label="This plan")
     panel.set(xlabel="Size, GB", ylabel="Predicted KL before tuning, nats a token")
     panel.legend()
-    with replacing(path) as file:
-        file.write(svg_of(figure))
+    return svg_of(figure)
 
 
 def require_writable(output: Path | None, plot: Path | None, source: Source) -> None:
@@ -99,23 +98,30 @@ def is_replaceable(path: Path) -> bool:
     if not path.exists():
         return not path.is_symlink()
     is_a_checkpoints = path.name == PLAN_FILE and path.with_name(MANIFEST_FILE).exists()
-    return path.is_file() and not is_a_checkpoints and path.stat().st_size <= MAX_PLAN_BYTES and _receipt(path).exists()
+    return (
+        path.is_file()
+        and not is_a_checkpoints
+        and path.stat().st_size <= MAX_PLAN_BYTES
+        and _receipt(path.read_bytes()).exists()
+    )
 
 
-def remember(path: Path) -> None:
-    """Note that `plan` wrote this file. If that fails, a later `plan` merely refuses to replace it."""
-    with suppress(OSError):
-        receipt = _receipt(path)
+def write_own(path: Path, content: bytes) -> None:
+    """Write a file that a later `plan` may replace. The receipt comes first, so that a kill leaves no stranger."""
+    with suppress(OSError):  # without it, a later `plan` merely refuses
+        receipt = _receipt(content)
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
+    with replacing(path) as file:
+        file.write(content)
 
 
-def _receipt(path: Path) -> Path:
-    return cache_home() / "plans" / hashlib.sha256(path.read_bytes()).hexdigest()
+def _receipt(content: bytes) -> Path:
+    return cache_home() / "plans" / hashlib.sha256(content).hexdigest()
 
 
-def save_open_plan(path: Path, problem: Problem, chosen: Plan) -> None:
-    """Write the budget and the user's pins, and leave the other bit widths for `quantize` to measure."""
+def open_plan(problem: Problem, chosen: Plan) -> dict[str, Any]:
+    """Keep the budget and the user's pins, and leave the other bit widths for `quantize` to measure."""
     left_open = {
         "bits": problem.bits,
         "mix": problem.mix,
@@ -123,4 +129,4 @@ def save_open_plan(path: Path, problem: Problem, chosen: Plan) -> None:
         "pins": problem.file.written_pins,
         "layers": problem.file.written_layers,
     }
-    PLAN_FORMAT.write(path, chosen.to_json() | left_open)
+    return chosen.to_json() | left_open

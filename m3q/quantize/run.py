@@ -66,9 +66,6 @@ class BudgetTarget:
         for note in problem.notes:
             progress.say(note)
         scheme = format_named(problem.format).scheme(group_size=problem.group_size)
-        job = Job.prepare(
-            output, recipe, progress, engine=recipe.engine, costed_scheme=scheme, chooses_widths=not problem.is_settled
-        )
         pins = sorted(problem.file.pinned.items()), sorted(problem.dense_pins.items())
         settings = {
             **format_entry(problem.format),
@@ -77,9 +74,12 @@ class BudgetTarget:
             "group_size": problem.group_size,
             "mix": problem.mix.value,
             "plan": digest(pins) if any(pins) else None,
-            **job.settings,
         }
-        return cls(recipe, problem, job, output.with_settings(settings, problem.serving), progress)
+        output = output.with_settings(settings, problem.serving)
+        job = Job.prepare(
+            output, recipe, progress, engine=recipe.engine, costed_scheme=scheme, chooses_widths=not problem.is_settled
+        )
+        return cls(recipe, problem, job, output.with_settings(job.settings, problem.serving), progress)
 
     @property
     def total_bytes(self) -> int:

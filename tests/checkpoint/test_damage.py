@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 from xxhash import xxh3_128
@@ -9,6 +10,7 @@ from xxhash import xxh3_128
 from m3q.checkpoint import checksums
 from m3q.quantize import engine
 from tests import runs
+from tests.hub import REPO
 from tests.runs import FailingRenames, convert, quantize, verify
 
 SMALL = ("--samples", 2, "--seq-len", 16)
@@ -58,6 +60,48 @@ def test_changed_output_fails_verify_is_not_finished_and_is_not_converted(traine
     assert shard.name in quantize(*command, calibrated=False, status=2).stderr
     assert shard.name in convert(output, tmp_path / "native", status=2).stderr
     assert runs.contents(quantize(*command, "--overwrite", calibrated=False).folder) == expected
+
+    config = output / "config.json"
+    config.write_text(config.read_text().replace('"rms_norm_eps": 1', '"rms_norm_eps": 2'))
+    assert "config.json is not what m3q wrote" in convert(output, tmp_path / "other", status=2).stderr
+
+
+def test_damaged_output_on_the_hub_is_not_converted(hub, made, tmp_path):
+    flip((copy := shutil.copytree(made("m2", "mixed"), tmp_path / "copy")) / "model-00002-of-00003.safetensors")
+    hub.publish(copy)
+    assert "is not what m3q wrote" in convert(REPO, tmp_path / "out", status=2).stderr
+
+
+def test_tokenizer_that_a_conversion_found_broken_may_be_restored(editable, tmp_path):
+    sound = (path := editable("m2") / "tokenizer.json").read_bytes()
+    path.write_text("{}")
+    output = convert(path.parent, tmp_path / "out").folder
+    (output / path.name).write_bytes(sound)
+    assert "was edited" in verify(output)["warnings"][-1]
+
+
+def test_run_goes_on_after_its_shards_were_touched(source, tmp_path, monkeypatch):
+    def hash_late(files):  # as with real shards, no checksum is known when the run begins
+        monkeypatch.setattr(engine, "round_layer", lambda *given: files.checksums() and round_layer(*given))
+        return nullcontext()
+
+    round_layer, command = engine.round_layer, (source, tmp_path / "out", *RTN)
+    with monkeypatch.context() as patch:
+        patch.setattr(checksums.InputFiles, "hashing_in_background", hash_late)
+        FailingRenames(patch, at="report-1.json")
+        quantize(*command, calibrated=False, status=1)
+    monkeypatch.setattr(engine, "round_layer", round_layer)
+    os.utime(source / SHARD)
+    assert "Going on after layer 0" in quantize(*command, calibrated=False).stderr
+
+
+def test_discarded_run_does_not_lend_its_windows_to_another_tokenizer(editable, tmp_path, monkeypatch):
+    command = editable("m2"), tmp_path / "out", "--calib", "builtin", *SMALL
+    with monkeypatch.context() as patch:
+        FailingRenames(patch, at="report-0.json")
+        quantize(*command, calibrated=False, status=1)
+    (path := command[0] / "tokenizer.json").write_text(path.read_text() + "\n")
+    assert "that this run started with" not in quantize(*command, "--overwrite", calibrated=False).stderr
 
 
 @pytest.mark.parametrize("name", [SHARD, "LICENSE"])

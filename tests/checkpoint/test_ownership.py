@@ -22,8 +22,11 @@ def write(folder, files):
 @pytest.mark.parametrize("command", ["quantize", "convert"])
 def test_only_what_belongs_to_a_model_is_copied(editable, tmp_path, command):
     source = editable("m2", auto_map={"AutoConfig": "custom.Config"})
-    belongs = dict.fromkeys(["LICENSE-MODEL.txt", "Notice", "generation_config.json", "merges.txt"], "{}")
+    belongs = dict.fromkeys(
+        ["LICENSE-MODEL.txt", "Notice", "COPYING.LESSER", "generation_config.json", "merges.txt"], "{}"
+    )
     belongs |= {"custom.py": "from .helpers import x", "helpers.py": "", "modeling_minimax_m2.py": ""}
+    belongs |= {"processing_minimax.py": "", "LICENSE.html": ""}
     belongs |= {"dspark/config.json": "{}", "dspark/model.safetensors": "", "additional_chat_templates/a.jinja": ""}
     private = [
         ".env",
@@ -35,6 +38,7 @@ def test_only_what_belongs_to_a_model_is_copied(editable, tmp_path, command):
         "vocab.json.bak",
     ]
     private += ["wandb/run/config.json", "dspark/.env", "drafts/README.md", "checkpoint-500/model.safetensors"]
+    private += ["lora-draft/adapter_model.safetensors", "dspark/eval.safetensors", "processing_logs.py", "license.py"]
     write(source, belongs | dict.fromkeys(private, PRIVATE) | {f"logs/{n}.txt": PRIVATE for n in range(30)})
 
     output = tmp_path / "out"

@@ -122,6 +122,8 @@ def test_bf16_routers_report_the_choices_that_change(editable, tmp_path):
 def test_quantized_input_is_replaced_by_its_original_or_warned_of(editable, made, tmp_path):
     source = editable("m2")
     packed = runs.quantize(source, tmp_path / "packed", *RTN, calibrated=False).folder
+    (source / "generation_config.json").write_text("{}")  # it is still the same model
+    (source / "chat_template.jinja").write_text("{{ messages }}")
     run, direct = convert(packed, tmp_path / "out", "nvfp4", *RTN), made("m2", None, "nvfp4", *RTN)
     assert "from its original" in run.stderr and "add up" not in run.stderr
     assert (run.folder / "model-00002-of-00003.safetensors").read_bytes() == (

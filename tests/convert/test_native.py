@@ -69,7 +69,7 @@ def as_published(folder, copy):
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
 def test_widths_by_expert_become_autoround_mixed_in_linked_shards(made, tmp_path, family):
     packed = made(family, "mixed")
-    run = convert(packed, tmp_path / "out")
+    run = convert(packed, tmp_path / "out", "vllm-native", "--link")
     assert "autoround_mixed" in run.stdout and "differ in width" in run.stdout
     assert run.json("config.json")["quantization_config"]["quant_method"] == "autoround_mixed"
     assert_same(runs.decoded_by_auto_round(run.folder), runs.decoded_by_auto_round(packed))
@@ -77,7 +77,7 @@ def test_widths_by_expert_become_autoround_mixed_in_linked_shards(made, tmp_path
     assert run.manifest["source"]["name"] == str(made(family, None))
     assert "share their disk space" in run.stderr
 
-    copied = convert(packed, tmp_path / "copied", "vllm-native", "--no-link").folder
+    copied = convert(packed, tmp_path / "copied").folder
     assert all(shard.stat().st_nlink == 1 for shard in copied.glob("*.safetensors"))
     assert runs.contents(copied) == runs.contents(run.folder)
 

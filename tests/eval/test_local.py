@@ -57,11 +57,11 @@ def test_replies_do_not_depend_on_their_neighbours(trained, monkeypatch):
     assert len({together[prompt].text for prompt in prompts[-2:]}) == 2
 
 
-def test_published_m3_is_spread_over_two_cards_and_the_original_is_mostly_streamed(shared):
+def test_published_m3_is_spread_over_two_cards_and_the_original_is_mostly_streamed():
     cards = {torch.device("cuda", number): 141 * 10**9 for number in range(2)}
-    small = place(ModelIndex.of(*real.published(shared)), cards | {torch.device("cuda", 2): 141 * 10**9})
+    small = place(ModelIndex.of(*real.published()), cards | {torch.device("cuda", 2): 141 * 10**9})
     assert not small.streamed_bytes and len({*small.held.values()}) == 3 and small.cache_tokens > 100_000
-    large = place(ModelIndex.of(real.real_config(shared, "MiniMax-M3"), real.real_specs(shared, "MiniMax-M3")), cards)
+    large = place(ModelIndex.of(real.config("MiniMax-M3"), real.specs("MiniMax-M3")), cards)
     assert 600e9 < large.streamed_bytes < 750e9 and large.cache_tokens > 50_000
 
 

@@ -266,10 +266,10 @@ def test_only_checkpoints_with_entries_for_experts_of_known_families_are_claimed
     assert not claims(checkpoint.section, "mixtral") and not claims(uniform, "minimax_m2")
 
 
-def test_published_layout_gets_the_convert_command(shared):
+def test_published_layout_gets_the_convert_command():
     from tests import real
 
-    config, _ = real.published(shared)
+    config, _ = real.published()
     assert claims(config["quantization_config"], config["model_type"])
     with pytest.raises(InputError, match="m3q convert CKPT --target vllm-native"):
         ServedModel.of(json.loads(json.dumps(config)))

@@ -25,12 +25,12 @@ def tensor_bytes(folder):
 
 
 @pytest.fixture
-def config_of(shared, tmp_path):
+def config_of(tmp_path):
     """A folder with a real config, and nothing else."""
 
     def folder_of(name):
         (tmp_path / name).mkdir(exist_ok=True)
-        (tmp_path / name / "config.json").write_text(json.dumps(real.real_config(shared, name)))
+        (tmp_path / name / "config.json").write_text(json.dumps(real.config(name)))
         return tmp_path / name
 
     return folder_of

@@ -15,8 +15,8 @@ from tests import real
 
 
 @pytest.fixture(scope="module")
-def m3(shared):
-    return Blueprint.of(real.real_config(shared, "MiniMax-M3"))
+def m3():
+    return Blueprint.of(real.config("MiniMax-M3"))
 
 
 def test_sizes_of_nvidias_and_amds_fp4_checkpoints(m3):
@@ -28,9 +28,9 @@ def test_sizes_of_nvidias_and_amds_fp4_checkpoints(m3):
 
 
 @pytest.mark.parametrize("name", ["MiniMax-M2.7", "MiniMax-M3", "MiniMax-M3-MXFP8", "MiniMax-M3.1-Flash"])
-def test_size_of_each_source_follows_from_its_config(shared, name):
-    config = real.real_config(shared, name)
-    stored = sum(spec.nbytes for spec in real.real_specs(shared, name).values())
+def test_size_of_each_source_follows_from_its_config(name):
+    config = real.config(name)
+    stored = sum(spec.nbytes for spec in real.specs(name).values())
     assert Build.source(Blueprint.of(config)).total_bytes == pytest.approx(stored, rel=0.001)
 
 

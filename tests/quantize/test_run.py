@@ -142,8 +142,10 @@ def test_routers_of_twelve_layers_keep_their_bytes(tmp_path):
 
 def test_huge_activations_into_down_stay_finite(editable, tmp_path):
     def enlarge(tensors):
-        for name in [name for name in tensors if "layers.0.block_sparse_moe.experts" in name]:
-            tensors[name] = tensors[name] * (2.0**-12 if ".w2." in name else 2.0**10)
+        tensors["model.layers.0.post_attention_layernorm.weight"] *= 2.0**10
+        tensors["model.layers.0.block_sparse_moe.gate.weight"] *= 2.0**-10
+        for name in [name for name in tensors if "layers.0.block_sparse_moe.experts" in name and ".w2." in name]:
+            tensors[name] = tensors[name] * 2.0**-8
 
     source = editable("m2", enlarge)
     model, peaks = tiny.load(source), []

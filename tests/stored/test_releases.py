@@ -1,6 +1,7 @@
 """What each release stored opens whole in this one. Never make an archive again: migrate what it holds."""
 
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from tests.stored.make import EVALUATE, QUANTIZE, STOPPED_AT
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem, autouse=True)
-def _in_the_archive(request, tmp_path, monkeypatch):
+def release(request, tmp_path, monkeypatch):
     with zipfile.ZipFile(request.param) as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("M3Q_CACHE", "cache")
+    return request.param.stem
 
 
 def read(path):
@@ -53,6 +55,29 @@ def test_unfinished_run_goes_on(folder):
     assert folder != "half-tuned" or Path(folder, first_layer).read_bytes() == written[first_layer]
     assert read(f"{folder}/m3q-plan.json")["layers"] == read("quantized/m3q-plan.json")["layers"]
     runs.verify(folder, "--source", "source")
+
+
+def test_run_of_0_1_0_keeps_its_windows_unless_its_data_was_rewritten(release):
+    if release != "0.1.0":
+        pytest.skip("later releases draw the windows that this one does")
+    record = Path("half-tuned/.m3q-work/calibration.json")
+    record.write_text(record.read_text().replace('"source"', json.dumps(str(Path("source").absolute()))))
+    (data := Path("windows.jsonl")).write_text("".join(json.dumps({"input_ids": [n] * 48}) + "\n" for n in range(5, 9)))
+    os.utime(record, (1, 1))
+    assert "calibration was" in runs.command(*QUANTIZE, "-o", "half-tuned", status=2).stderr
+    os.utime(data, (0, 0))  # it now stands for an old file that this release reads otherwise
+    assert "Going on after layer 0" in runs.command(*QUANTIZE, "-o", "half-tuned").stderr
+
+
+def test_damaged_plan_of_an_unfinished_run_is_solved_again():
+    (path,) = Path("half-tuned/.m3q-work").rglob("m3q-plan.json")
+    path.write_text(path.read_text()[:99])
+    runs.command(*QUANTIZE, "-o", "half-tuned")
+    assert read("half-tuned/m3q-plan.json")["layers"] == read("quantized/m3q-plan.json")["layers"]
+
+
+def test_finished_conversion_gets_todays_serve_command():
+    assert "--max-model-len" in answer("convert", "quantized", "--target", "vllm-native", "-o", "native")["next"]
 
 
 def test_report_keeps_its_fields_and_its_cache_is_used():

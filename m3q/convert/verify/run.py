@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from m3q.checkpoint.ownership import changed_files
+from m3q.checkpoint.ownership import changed_files, may_be_edited
 from m3q.checkpoint.reader import Checkpoint
 from m3q.checkpoint.source import Source, as_read_for
-from m3q.configs.manifest import PLAN_FILE, Manifest
+from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.convert.verify.findings import Findings
 from m3q.convert.verify.source import compare_with_source
@@ -18,8 +18,6 @@ from m3q.convert.verify.values import check_values
 from m3q.errors import InputError
 from m3q.models.index import ModelIndex
 from m3q.models.model import Model
-
-_MEANT_TO_BE_EDITED = (".md", ".gitattributes", ".jinja", "generation_config.json", PLAN_FILE)
 
 
 @torch.no_grad()
@@ -80,7 +78,7 @@ def _check_files(folder: Path, manifest: Manifest, findings: Findings, headers_o
         report.append(f"{name} is missing, though m3q wrote it here. Copy it again.")
     wanted = {name: it for name, it in manifest.checksums.items() if not (headers_only and name.endswith("tensors"))}
     for name in changed_files(folder, replace(manifest, checksums=wanted)):
-        if not name.endswith(_MEANT_TO_BE_EDITED):
+        if not may_be_edited(name, manifest):
             findings.problems.append(f"{name} is not what m3q wrote: its checksum differs. Copy or make it again.")
         elif name.endswith((".jinja", ".json")):
             findings.warnings.append(f"{name} was edited after m3q wrote it.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from m3q.checkpoint.ownership import RESTORE_TOKENIZER
 from m3q.checkpoint.source import Source
 from m3q.configs.stored import read_json
 from m3q.convert.verify.findings import Findings
@@ -14,14 +15,14 @@ from m3q.data.chat import PROBE
 from m3q.errors import InputError
 from m3q.models.tokenizer import load_tokenizer
 
-_RESTORE = "Copy it from the original model."
-
 
 def check_tokenizer(folder: Path, vocab_size: int, findings: Findings) -> None:
     with findings.catching():
         highest = max(_vocabulary(folder).values(), default=vocab_size)
         if highest >= vocab_size:
-            raise InputError(f"tokenizer.json has ids up to {highest:,}, and the model {vocab_size:,} rows. {_RESTORE}")
+            raise InputError(
+                f"tokenizer.json has ids up to {highest:,}, and the model {vocab_size:,} rows. {RESTORE_TOKENIZER}"
+            )
     with findings.catching():
         _require_template(folder)
     with findings.catching():
@@ -30,11 +31,11 @@ def check_tokenizer(folder: Path, vocab_size: int, findings: Findings) -> None:
 
 def _vocabulary(folder: Path) -> dict[str, int]:
     if not (folder / "tokenizer.json").is_file():
-        return load_tokenizer(Source(str(folder), folder), advice=_RESTORE).get_vocab()
+        return load_tokenizer(Source(str(folder), folder), advice=RESTORE_TOKENIZER).get_vocab()
     try:
         return Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
     except Exception as error:  # the library raises bare Exception
-        raise InputError(f"tokenizer.json does not load ({error}). {_RESTORE}") from error
+        raise InputError(f"tokenizer.json does not load ({error}). {RESTORE_TOKENIZER}") from error
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
@@ -56,12 +57,14 @@ def _require_template(folder: Path) -> None:
         else [template]
     )
     if not templates or not all(isinstance(each, str) and each.strip() for each in templates):
-        raise InputError(f"There is no chat template (chat_template.jinja), so chat requests would fail. {_RESTORE}")
+        raise InputError(
+            f"There is no chat template (chat_template.jinja), so chat requests would fail. {RESTORE_TOKENIZER}"
+        )
     try:
         for each in templates:
             _try_template(str(each))
     except sandbox.TemplateFault as fault:
-        raise InputError(f"The chat template in {name} {fault}. {_RESTORE}") from None
+        raise InputError(f"The chat template in {name} {fault}. {RESTORE_TOKENIZER}") from None
 
 
 def _try_template(template: str) -> None:
