@@ -11,7 +11,7 @@ from m3q.checkpoint.reader import LazyParts
 from m3q.checkpoint.writer import Entry
 from m3q.errors import InputError
 from m3q.formats.base import Scheme, TensorSpec
-from m3q.formats.table import CACHE_SUFFIXES
+from m3q.formats.kv_cache import CACHE_SUFFIXES
 from m3q.models.index import StoredWeight, members_of
 from m3q.models.model import Model
 from m3q.models.roles import Role

@@ -9,6 +9,7 @@ from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme
 from m3q.formats.fp8 import BlockFp8, Mxfp8
 from m3q.formats.gptq import Gptq
+from m3q.formats.kv_cache import CACHE_SUFFIXES
 from m3q.formats.mxfp4 import Mxfp4
 from m3q.formats.nvfp4 import ModelOptNvfp4, Nvfp4
 from m3q.formats.pack_quantized import PackQuantized
@@ -32,16 +33,6 @@ INT = Gptq()  # the default for experts, and the format of dense matrices
 WEIGHT_SUFFIXES = frozenset(suffix for each in FORMATS for suffix in each.suffixes)
 # These say how a server should round activations and caches. No weight's value depends on them.
 INPUT_SUFFIXES = frozenset(each.input_scale_suffix for each in FORMATS if each.input_scale_suffix)
-# Attention's own scales, each with the projection that the index files it under.
-CACHE_PROJECTIONS = {
-    "q_scale": "q_proj",
-    "k_scale": "k_proj",
-    "v_scale": "v_proj",
-    "kv_scale": "k_proj",
-    "prob_scale": "v_proj",
-    "prob_output_scale": "v_proj",
-}
-CACHE_SUFFIXES = frozenset(CACHE_PROJECTIONS)
 ACTIVATION_SUFFIXES = INPUT_SUFFIXES | CACHE_SUFFIXES
 
 

@@ -14,14 +14,8 @@ from m3q.checkpoint.source import Source
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
 from m3q.formats.base import DTYPES, Format, Scheme, Shape, TensorSpec
-from m3q.formats.table import (
-    ACTIVATION_SUFFIXES,
-    CACHE_PROJECTIONS,
-    INPUT_SUFFIXES,
-    PLAIN,
-    WEIGHT_SUFFIXES,
-    formats_for,
-)
+from m3q.formats.kv_cache import CACHE_PROJECTIONS
+from m3q.formats.table import ACTIVATION_SUFFIXES, INPUT_SUFFIXES, PLAIN, WEIGHT_SUFFIXES, formats_for
 from m3q.models.architecture import Architecture
 from m3q.models.families.base import Family
 from m3q.models.families.table import family_of, served_family

@@ -80,7 +80,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Share:
+class GpuMemory:
     """How one GPU's memory is spent."""
 
     weights_bytes: int
@@ -91,7 +91,7 @@ class Share:
     cache_tokens: int  # with the spare bytes used too
 
 
-def fullest_share(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Share:
+def fullest_share(build: Build, layout: Layout, load: Load, usable_bytes: float) -> GpuMemory:
     shares = list(stage_shares(build, layout, load, usable_bytes))
     fullest = min(shares, key=lambda share: share.spare_bytes)
     return replace(fullest, cache_tokens=min(share.cache_tokens for share in shares))
@@ -104,7 +104,7 @@ def token_numbers(build: Build, layout: Layout, layers: range) -> tuple[int, int
     return sum(kv for kv, _ in numbers) // min(layout.tensor, architecture.kv_heads), sum(index for _, index in numbers)
 
 
-def stage_shares(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Iterator[Share]:
+def stage_shares(build: Build, layout: Layout, load: Load, usable_bytes: float) -> Iterator[GpuMemory]:
     """Yield the memory of one GPU in each stage of the pipeline."""
     architecture = build.model.architecture
     block = architecture.indexer.block_size if architecture.indexer else _DEFAULT_BLOCK
@@ -117,7 +117,7 @@ def stage_shares(build: Build, layout: Layout, load: Load, usable_bytes: float) 
         kv, index = (count * _NUMBER_BYTES[cache] for count, cache in numbers)
         room = round(usable_bytes) - weights - headroom
         most = max(room // (max(kv + index, 1) * block) - 1, 0) * block
-        yield Share(weights, kv * tokens, index * tokens, headroom, room - (kv + index) * tokens, most)
+        yield GpuMemory(weights, kv * tokens, index * tokens, headroom, room - (kv + index) * tokens, most)
 
 
 def _weights(build: Build, layout: Layout, layers: range) -> float:

@@ -16,8 +16,8 @@ from m3q.checkpoint.writer import Entry
 from m3q.errors import InputError
 from m3q.formats.base import DTYPES, Activations, Shape, TensorSpec
 from m3q.formats.faults import CACHE_RANGE, DAMAGED, F32_RANGE, range_fault
-from m3q.formats.fp8 import LARGEST
-from m3q.formats.table import CACHE_SUFFIXES, PLAIN
+from m3q.formats.kv_cache import CACHE_SUFFIXES, through_fp8_cache
+from m3q.formats.table import PLAIN
 from m3q.models.adapter import Adapter
 from m3q.models.architecture import Architecture
 from m3q.models.dialects.table import declared_activations
@@ -124,9 +124,9 @@ class Model:
         """Return how vLLM rounds what a layer caches."""
         keys = values = indexer = None
         if "cache" in self.fp8_caches:
-            keys, values = (partial(_through_fp8, scale.to(device)) for scale in self._cache_scales(layer))
+            keys, values = (partial(through_fp8_cache, scale.to(device)) for scale in self._cache_scales(layer))
         if "indexer_cache" in self.fp8_caches:
-            indexer = partial(_through_fp8, torch.ones((), device=device))
+            indexer = partial(through_fp8_cache, torch.ones((), device=device))
         return CacheRounding(keys, values, indexer)
 
     def _cache_scales(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -252,11 +252,6 @@ class Model:
 
 def _rounded(declared: Activations, scales: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
     return declared.format.round_inputs(inputs.float(), scales).to(inputs.dtype)
-
-
-def _through_fp8(scale: torch.Tensor, cached: torch.Tensor) -> torch.Tensor:
-    codes = (cached.float() / scale).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
-    return (codes.float() * scale).to(cached.dtype)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

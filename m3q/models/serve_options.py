@@ -10,7 +10,7 @@ from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.configs.units import size_text
 from m3q.models.architecture import section
 from m3q.models.index import ModelIndex, quantization_section
-from m3q.models.memory import BATCHED_TOKENS, Layout, Load, Share, fullest_share, larger_counts
+from m3q.models.memory import BATCHED_TOKENS, GpuMemory, Layout, Load, fullest_share, larger_counts
 from m3q.models.sizes import Build
 
 Option = tuple[str, ...]  # a flag, and its value if it has one
@@ -46,7 +46,7 @@ class Served:
         has_plugin = declared.get("quant_method") in (AUTO_ROUND, MIXED)
         return cls(Build.stored(index), has_plugin, bool(index.vision_tensors), exact_cache)
 
-    def share(self, budget: ServingBudget, gpus: Gpus) -> Share | None:
+    def share(self, budget: ServingBudget, gpus: Gpus) -> GpuMemory | None:
         """The memory of the fullest GPU, if the cards' size is known."""
         if gpus.each_bytes is None:
             return None

@@ -26,7 +26,7 @@ from m3q.configs.units import size_text
 from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme, Shape
 from m3q.formats.table import INT, format_named, plugin_formats
-from m3q.models.memory import Layout, Load, Share, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
+from m3q.models.memory import GpuMemory, Layout, Load, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
 from m3q.models.roles import Kind
 from m3q.models.sizes import Blueprint, Build, dense_schemes, extent_of
 from m3q.quantize.allocate import Pins, even_costs, layer_ranges, least_bits, solve
@@ -224,7 +224,7 @@ class Problem:
             return None
         return (self.budget.utilization or self.gpus.default_utilization) * self.gpus.each_bytes
 
-    def share(self, build: Build) -> Share | None:
+    def share(self, build: Build) -> GpuMemory | None:
         usable = self._usable_bytes
         return None if usable is None else fullest_share(build, self.layout(build), self.load, usable)
 

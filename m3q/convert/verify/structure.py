@@ -8,7 +8,8 @@ from typing import Any
 from m3q.convert.verify.declaration import check_declaration
 from m3q.convert.verify.findings import CONVERT, Findings
 from m3q.errors import with_count
-from m3q.formats.table import CACHE_SUFFIXES, INPUT_SUFFIXES, PLAIN
+from m3q.formats.kv_cache import CACHE_SUFFIXES
+from m3q.formats.table import INPUT_SUFFIXES, PLAIN
 from m3q.models.dialects.reading import cache_scheme
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.roles import QUANTIZABLE_KINDS, Kind, Role
