@@ -1,4 +1,4 @@
-"""`m3q convert --target vllm-native --no-link` on a generated M3 of real width, against `cp` of the same files."""
+"""`m3q convert --target vllm-native` on a generated M3 of real width, against `cp` of the same files."""
 
 import argparse
 import json
@@ -52,7 +52,8 @@ def one_round(source: Path, output: Path, cold: bool) -> dict[str, float]:
     synced = time.perf_counter() - started
 
     settle(source, output, cold)
-    run = watch("convert", source, "--target", "vllm-native", "--no-link", "-o", output)
+    os.environ["M3Q_CACHE"] = tempfile.mkdtemp(dir=output.parent)  # so that the source is hashed in every round
+    run = watch("convert", source, "--target", "vllm-native", "-o", output)
     return {"cp_s": copied, "cp_and_sync_s": synced, "m3q_s": run.wall_s, "m3q_gib": run.host_bytes / 2**30}
 
 
