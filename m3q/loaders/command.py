@@ -17,6 +17,7 @@ from m3q.models.index import ModelIndex
 from m3q.models.memory import serving_gpus
 from m3q.models.serve_options import Served, serve_options
 from m3q.models.sizes import Build, extent_of
+from m3q.quantize.budget import expert_formats
 
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size"}
 _SHORT_FLAGS |= {"-ep": "--enable-expert-parallel", "-q": "--quantization", "-ac": "--attention-config"}
@@ -54,7 +55,8 @@ def serve_command(name: str, settings: ServeSettings) -> tuple[list[str], list[s
 
 def _budget(source: Source, index: ModelIndex, settings: ServeSettings, given: Mapping[str, str]) -> ServingBudget:
     """Return the plan file's serving budget, or else the checkpoint's, with what the command line changes."""
-    budget = PlanFile.load(settings.plan, extent_of(index.architecture)).serving if settings.plan else None
+    extent = extent_of(index.architecture)
+    budget = PlanFile.load(settings.plan, extent, expert_formats()).serving if settings.plan else None
     if not budget:
         manifest = Manifest.of(source.folder)
         budget = ServingBudget.stored(manifest and manifest.serving, str(source.folder / MANIFEST_FILE))

@@ -48,7 +48,7 @@ class Problem:
         model = Blueprint.of(config)
         if not model.architecture.moe_layers:
             raise InputError("config.json describes no layer with experts, so there is nothing to quantize.")
-        formats = {key: _bit_widths(each) for key, each in plugin_formats().items()}
+        formats = expert_formats()
         if (key := DEFAULT_FORMAT if budget.format is None else budget.format) not in formats:
             raise InputError(f"--format is {key!r:.40}. Use {choices_text(formats)}.")
         file = PlanFile.load(budget.plan, extent_of(model.architecture), formats, key) if budget.plan else PlanFile()
@@ -326,6 +326,11 @@ class Problem:
             if any(np.mod(shape, block := scheme.format.block(scheme))):
                 return name, shape, block
         return None
+
+
+def expert_formats() -> dict[str, tuple[float, ...]]:
+    """The formats that `--format` or a plan file may name, each with its bit widths."""
+    return {key: _bit_widths(each) for key, each in plugin_formats().items()}
 
 
 def _bit_widths(format: Format) -> tuple[float, ...]:

@@ -9,6 +9,7 @@ import pytest
 
 from m3q.configs.gpus import GIB
 from tests import runs
+from tests.formats import toy
 from tests.hub import REPO
 
 BUDGET = "--gpus", "1x96GB", "--context", 3072, "--cache", "fp8"
@@ -184,3 +185,10 @@ def test_it_becomes_vllm_or_says_how_to_install_it(made, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda *_, **__: "/bin/vllm")
     runs.command("serve", made("m2", "mixed"))
     assert calls == [("/bin/vllm", shlex.split(printed(made("m2", "mixed"))))]
+
+
+def test_plan_for_another_format_is_rounded_on_load(trained, tmp_path, monkeypatch):
+    toy.install(monkeypatch)
+    plan = tmp_path / "plan.json"
+    runs.command("plan", trained("m2"), "--format", toy.TOY.key, "--bits", toy.TOY.bit_widths[0], "-o", plan)
+    assert json.dumps({"m3q": {"plan": str(plan)}}) in shlex.split(printed(trained("m2"), "--plan", plan))
