@@ -184,7 +184,7 @@ def _through_experts(
     grad_inputs, grad_weights = torch.zeros_like(dispatch.inputs), torch.zeros_like(dispatch.weights)
     costs = torch.zeros(2, dispatch.experts, len(scheme.format.bit_widths) if scheme else 1, device=layer.device)
     for number, expert in layer.experts(layer.own_experts(dispatch)):
-        sensitivities = [w.new_zeros(len(w), w.shape[1] // scheme.group_size).float() for w in expert] if scheme else []
+        sensitivities = [w.new_zeros(len(w), _groups(w, scheme)).float() for w in expert] if scheme else []
         for tokens, slots, weights in dispatch.assignments[number].pieces():
             inputs, grad_output, weights = dispatch.inputs[tokens], gradient[tokens], weights.to(layer.dtype)
             intermediate, slopes = layer.architecture.activation.with_slopes(inputs @ expert.gate_up.T)
@@ -205,7 +205,12 @@ def _through_experts(
     return LayerCosts(dispatch.token_counts(), gate_up, down) if scheme else None, grad_inputs, grad_weights
 
 
+def _groups(weight: torch.Tensor, scheme: Scheme) -> int:
+    """The groups in a row. In a format that has none, the row counts as one."""
+    return weight.shape[1] // scheme.group_size if scheme.group_size else 1
+
+
 def group_sensitivity(inputs: torch.Tensor, gradients: torch.Tensor, group_size: int) -> torch.Tensor:
     """F32 `[out, groups]`: the KL, summed over these tokens, of noise of variance one in a group of weights."""
-    energy = inputs.square().unflatten(1, (-1, group_size)).sum(-1)
+    energy = inputs.square().unflatten(1, (-1, group_size or inputs.shape[1])).sum(-1)
     return product(gradients.square(), energy) / 2

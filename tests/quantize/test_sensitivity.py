@@ -72,3 +72,12 @@ def test_costs_fall_with_width_and_are_of_the_size_of_the_real_kl(trained, edita
     assert (totals[:, :-1] > 3 * totals[:, 1:]).all()
     rounded = tiny.load(editable("m2", round_last_down_to_4_bits))(input_ids=windows).logits
     assert 0.5 < totals[1, BIT_WIDTHS.index(4)] / kl(stream.head()(last), rounded).mean() < 2
+
+
+def test_scheme_with_no_groups_costs_as_with_one_group_a_row(trained):
+    stream = StreamedModel(Model.open(trained("m2")), 32, CPU)
+    _, hidden, last = layer_inputs(stream, tiny.windows(4, 32, seed=2))
+    gradient = head_gradient(stream.head(), last, seed=0)
+    schemes = (INT.scheme(group_size=size) for size in (0, hidden.shape[-1]))
+    found, expected = (step_back(stream.layer(1), hidden, gradient.clone(), scheme) for scheme in schemes)
+    assert found == expected
