@@ -94,7 +94,7 @@ class Fp4Target:
         model = Blueprint.indexed(self.output.index)
         return Build.uniform(model, self.experts, dict.fromkeys(MXFP8_KINDS, self.dense)).total_bytes
 
-    def draft(self, model: Model) -> OutputLayout:
+    def provisional_layout(self, model: Model) -> OutputLayout:
         layout, kept_from = self.layout(model, {}), (self.output.index, model) if self.keeps_codes else None
         require_servable(layout, self.conversion.target, self.progress, kept_from)
         return layout

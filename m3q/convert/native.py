@@ -101,7 +101,7 @@ def _unpacked_declaration(index: ModelIndex, model: Model) -> tuple[dict[str, An
 
 
 def _sections(index: ModelIndex, model: Model) -> Iterator[dict[str, Any]]:
-    """Each has all of the source's settings. If none fits, the draft's check reports on the last."""
+    """Propose `quantization_config`s with all of the source's settings. If none fits, the last is reported on."""
     own, weights = dict(model.quantization), index.inventory.weights.values()
     yield own
     if any(fp8.NAME in stored.format.dialects for stored in weights):  # its section names no module

@@ -117,7 +117,6 @@ class Format(ABC):
     key: str | None = None  # what `--format` or `--target` calls it, if m3q writes it
 
     is_coarse = True  # False for those in which models are published as originals
-    is_source = True  # whether `quantize` may start from it
     recode_error = 0.0  # the relative squared error of `recode`
     shared_suffixes: tuple[str, ...] = ()  # parts that a server takes from just one of the matrices that it fuses
     unloaded_suffixes: tuple[str, ...] = ()  # parts that a server checks and drops
@@ -135,6 +134,11 @@ class Format(ABC):
         """The arguments may be left out where the format allows no choice."""
         bits = cast(int, bits or self.bit_widths[0])  # a half step reaches only the format that has it
         return Scheme(self, bits, group_size if self.group_size is None else self.group_size)
+
+    @property
+    def is_source(self) -> bool:
+        """Whether `quantize` may start from it. What only m3q's plugin serves has an original to start from."""
+        return bool(self.dialects) or not self.is_coarse
 
     def describe(self, scheme: Scheme) -> str:
         return f"{self.name} at {scheme.bits} bits" if self.bit_widths[1:] else self.name

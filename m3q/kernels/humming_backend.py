@@ -88,7 +88,7 @@ class Experts:
         gate_up, rows = (inputs.new_empty(ids.numel(), width) for width in (self._gate_up_rows, inputs.shape[1]))
         for group in self._gate_up:
             group.multiply(inputs, ids, gate_up, known)
-        middle = activate(gate_up, self._activation)
+        intermediate = activate(gate_up, self._activation)
         for group in self._down:
-            group.multiply(middle, ids, rows, known)
+            group.multiply(intermediate, ids, rows, known)
         return sum_slots(rows, ids, weights, self._local_of)

@@ -96,5 +96,5 @@ class Experts:
     def __call__(self, inputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         slots, size = ids.numel(), _task_size(ids.numel() / len(self._local_of))
         tasks = group_slots(ids, self._local_of, self._down.count, size, inputs.dtype)
-        middle = self._gate_up.multiply(inputs, slots, size, tasks, self._activation)
-        return sum_slots(self._down.multiply(middle, slots, size, tasks), ids, weights, self._local_of)
+        intermediate = self._gate_up.multiply(inputs, slots, size, tasks, self._activation)
+        return sum_slots(self._down.multiply(intermediate, slots, size, tasks), ids, weights, self._local_of)

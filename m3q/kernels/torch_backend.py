@@ -38,8 +38,8 @@ class Experts:
             if not inputs.is_cuda and not chosen.any():
                 continue
             tokens = slice(None) if inputs.is_cuda else chosen
-            middle = self._activation(inputs[tokens].float() @ self._gate_up.decode(local).T)
+            intermediate = self._activation(inputs[tokens].float() @ self._gate_up.decode(local).T)
             outputs[tokens] += torch.where(
-                chosen[tokens, None], middle @ self._down.decode(local).T * shares[tokens], 0
+                chosen[tokens, None], intermediate @ self._down.decode(local).T * shares[tokens], 0
             )
         return outputs.to(inputs.dtype)

@@ -46,7 +46,7 @@ def claims(section: Mapping[str, Any], model_type: str | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class ServedMatrix:
     name: str
     shape: Shape
     scheme: Scheme
@@ -56,7 +56,7 @@ class Matrix:
 class ServedModel:
     architecture: Architecture
     modules: Mapping[str, ServedModule]  # by vLLM's prefix
-    matrices: Mapping[Role, Matrix]
+    matrices: Mapping[Role, ServedMatrix]
     source_formats: tuple[Format, ...]  # none, unless the matrices are rounded as they load
     is_fp8: bool
 
@@ -74,7 +74,7 @@ class ServedModel:
         scheme_of = _declared(section, family) if is_packed else partial(planned_scheme, plan_from(settings, config))
         modules, shapes = served_modules(family, architecture), architecture.shapes()
         roles = (role for module in modules for role in module.members if role.kind is not Kind.HEAD)
-        matrices = {role: _checked(Matrix(family.name_of(role), shapes[role], scheme_of(role))) for role in roles}
+        matrices = {role: _checked(ServedMatrix(family.name_of(role), shapes[role], scheme_of(role))) for role in roles}
         by_prefix = {module.prefix: module for module in modules if module.members[0] in matrices}
         originals = () if is_packed else tuple(each for each in formats if not each.is_coarse)
         return cls(architecture, by_prefix, matrices, originals, not is_packed and bool(method))
@@ -108,7 +108,7 @@ def plan_from(settings: Mapping[str, Any] | None, config: Mapping[str, Any]) -> 
     return Problem.of(config, budget).plan()
 
 
-def _checked(matrix: Matrix) -> Matrix:
+def _checked(matrix: ServedMatrix) -> ServedMatrix:
     """Refuse a scheme that the plugin does not serve, and spell out a group size of -1, which is a whole row."""
     (rows, columns), scheme, format = matrix.shape, matrix.scheme, matrix.scheme.format
     if scheme == PLAIN:

@@ -13,7 +13,7 @@ from m3q.kernels.holders import Holder, WeightShard, holder_type
 from m3q.kernels.layers import PackedExperts, PackedLinear
 from m3q.kernels.tiles import STEP_COLUMNS
 from m3q.loaders.receiver import Receiver
-from m3q.loaders.served_model import Matrix, ServedModel, convert_advice
+from m3q.loaders.served_model import ServedMatrix, ServedModel, convert_advice
 from m3q.models.roles import DOWN, GATE, UP, Kind, Role
 from m3q.models.served import ServedModule
 
@@ -32,7 +32,7 @@ class Rank:
     count: int = 1
 
 
-def _holder_type(matrices: Sequence[Matrix]) -> type[Holder]:
+def _holder_type(matrices: Sequence[ServedMatrix]) -> type[Holder]:
     """Return the holder of matrices that one kernel must multiply."""
     kind = holder_type(matrices[0].scheme)
     if other := next((each for each in matrices if each.scheme.format != matrices[0].scheme.format), None):
@@ -173,7 +173,7 @@ class ExpertWeights:
         return self._layer(inputs, ids, weights) if self._layer else torch.zeros_like(inputs)
 
 
-def _expert_matrices(model: ServedModel, layer: int, number: int) -> dict[str, Matrix]:
+def _expert_matrices(model: ServedModel, layer: int, number: int) -> dict[str, ServedMatrix]:
     found = {part: model.matrices[Role(Kind.EXPERT, part, layer, number)] for part in (GATE, UP, DOWN)}
     if plain := next((matrix for matrix in found.values() if matrix.scheme == PLAIN), None):
         raise InputError(

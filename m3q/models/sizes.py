@@ -1,6 +1,7 @@
 """The scheme that a plan gives each matrix, and the bytes that a model then takes. Every size is a sum over layouts."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -87,7 +88,11 @@ def _declared_schemes(config: Mapping[str, Any]) -> tuple[Scheme, Scheme]:
         each for each in FORMATS if not each.is_coarse and each.dialects[-1:] == (declared.get("quant_method"),)
     )
     dense, text = next(originals, PLAIN.format).scheme(), str(declared).lower()
-    named = (each for each in FORMATS if each.is_coarse and each.dialects and each.key and each.key in text)
+    named = (
+        each
+        for each in FORMATS
+        if each.is_coarse and each.dialects and each.key and re.search(rf"(?<![a-z]){each.key}", text)
+    )
     return next((each.scheme() for each in named), dense), dense
 
 

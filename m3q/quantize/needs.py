@@ -6,10 +6,10 @@ from m3q.configs.recipe import Engine, Preset
 from m3q.models.architecture import Architecture
 from m3q.models.layer import READ_AHEAD
 
-# Experts are tuned in groups of this size, counted in the elements of each one's largest metric: 4 for M3.
+# Experts are tuned in groups of this size, counted in the elements of each one's largest Hessian: 4 for M3.
 _GROUP_ELEMENTS = 160_000_000
 _BYTES_PER_GROUP_ELEMENT = 48
-_BYTES_PER_METRIC_ELEMENT = 16
+_BYTES_PER_HESSIAN_ELEMENT = 16
 _AUTO_ROUND_BYTES_PER_WEIGHT = 18
 _UNCOUNTED_FILES = 1.02  # a draft model, the tokenizer and the shards' headers
 
@@ -45,13 +45,13 @@ class Needs:
         if measured_tokens and not is_measured:
             inputs = (layers + 2) * measured_tokens * hidden * self.itemsize
             peak = max(peak, inputs + 4 * self.architecture.vocab_size * hidden)
-        return peak + (layers * hidden**2 * 4 if measured_tokens else 0)  # the output metrics
+        return peak + (layers * hidden**2 * 4 if measured_tokens else 0)  # the output Hessians
 
     def working(self, group: int) -> int:
         """The bytes of device memory with so many experts at once."""
         architecture = self.architecture
         tuner = group * max(architecture.hidden_size, 2 * architecture.expert_width) ** 2 * _BYTES_PER_GROUP_ELEMENT
-        tuner += architecture.hidden_size**2 * _BYTES_PER_METRIC_ELEMENT
+        tuner += architecture.hidden_size**2 * _BYTES_PER_HESSIAN_ELEMENT
         tuner += READ_AHEAD * architecture.layer_expert_weights // architecture.experts * self.itemsize
         if self.engine is Engine.AUTO_ROUND:
             tuner = architecture.layer_expert_weights * _AUTO_ROUND_BYTES_PER_WEIGHT

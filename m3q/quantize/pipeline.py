@@ -38,7 +38,7 @@ class Target(Protocol):
     def own_files(self) -> tuple[str, ...]:
         """The files that it may write beside the shards, the config and the card."""
 
-    def draft(self, model: Model) -> OutputLayout:
+    def provisional_layout(self, model: Model) -> OutputLayout:
         """Return a layout that is final outside the layers. It may refuse the source."""
 
     def layout(self, model: Model, costs: Costs) -> OutputLayout:
@@ -54,10 +54,10 @@ def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite
     require_room(job, target.total_bytes, output, progress)
 
     with _started(ranks, job) as ranks, job.streamed(ranks) as stream, output.identity.inputs.hashing_in_background():
-        draft, cache = target.draft(stream.model), SensitivityCache(job, output)
+        provisional, cache = target.provisional_layout(stream.model), SensitivityCache(job, output)
         output.begin(target.own_files)
         job.remember_windows(output.work)
-        _stage_what_passes_through(draft, stream.model, output)
+        _stage_what_passes_through(provisional, stream.model, output)
         cache.restore(progress)
 
         def lay_out(costs: Costs) -> OutputLayout:
@@ -81,14 +81,14 @@ def _passes(
     return layout, costs, quantize_layers(job, stream, store, layout, progress)
 
 
-def _stage_what_passes_through(draft: OutputLayout, model: Model, output: Output) -> None:
+def _stage_what_passes_through(provisional: OutputLayout, model: Model, output: Output) -> None:
     """Write the shard outside the layers first, so that a fault in it shows before the long work."""
-    if not output.work.has_shard(draft.shards[0]):
+    if not output.work.has_shard(provisional.shards[0]):
         model.expect([None], experts=())
         for role in model.inventory.weights:
             if role.kind is Kind.INDEXER:  # short windows never run it, so measuring would not find a NaN there
                 model.weight(role)
-        output.work.stage_shard(draft.shards[0], {})
+        output.work.stage_shard(provisional.shards[0], {})
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class BudgetTarget:
     def total_bytes(self) -> int:
         return self.problem.at(self.problem.bits).total_bytes
 
-    def draft(self, model: Model) -> OutputLayout:
+    def provisional_layout(self, model: Model) -> OutputLayout:
         return _layout_of(model, self.problem.plan())
 
     def layout(self, model: Model, costs: Costs) -> OutputLayout:
