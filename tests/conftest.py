@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -13,6 +14,8 @@ if not torch.cuda.is_available():
 # Test processes run side by side, and busy threads slow each other badly.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# With torch and transformers loaded, every full collection walks a million objects.
+gc.set_threshold(50_000, 20, 20)
 
 RECIPES = {
     "mixed": (),

@@ -4,13 +4,18 @@ import errno
 import json
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
+import typer.testing
 from typer.testing import CliRunner
 
 from m3q.cli.app import app
 from tests import tiny
+
+# The runner builds the whole command line anew for each call, which takes as long as a tiny `verify`.
+typer.testing._get_command = cache(typer.testing._get_command)
 
 
 @dataclass

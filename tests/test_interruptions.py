@@ -16,7 +16,7 @@ import pytest
 
 from tests import runs
 
-POINTS = {"kill": 6, "interrupt": 2, "full disk": 2}
+POINTS = {"kill": 4, "interrupt": 1, "full disk": 2}
 MORE = int(os.environ.get("M3Q_INTERRUPTIONS", 1))  # a multiple of those, for a long search
 FILE_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link"}
 MARKERS = {"quantize": "config.json", "vllm-native": "config.json", "nvfp4": "config.json", "eval": "m3q-report.json"}

@@ -5,9 +5,10 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -116,10 +117,13 @@ def read_json(path: Path, most_values: float = MAX_JSON_VALUES) -> dict[str, Any
     return parse_json(require_small(path).read_bytes(), str(path), most_values)
 
 
+_adapter_for: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
 def validated(kind: type[Content], content: Any, path: Path, way_out: str) -> Content:
     """Read a file's parsed content as a `kind`, or refuse the file."""
     try:
-        return TypeAdapter(kind).validate_python(content)
+        return _adapter_for(kind).validate_python(content)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ascii(".".join(map(str, fault["loc"])))[1:-1]

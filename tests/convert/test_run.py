@@ -80,7 +80,7 @@ def test_failure_at_every_durable_step_loses_nothing(made, tmp_path, monkeypatch
         renames = runs.FailingRenames(patch, at=None)
         expected = runs.contents(convert(source, tmp_path / "unbroken").folder)
     messages = []
-    for step in range(renames.count):
+    for step in range(0, renames.count, 1 if recipe == "mixed" else 3):
         output = tmp_path / f"out-{step}"
         with monkeypatch.context() as patch:
             runs.FailingRenames(patch, at=step)

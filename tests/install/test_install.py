@@ -22,7 +22,7 @@ def wheel(tmp_path_factory):
 
 
 def test_wheel_holds_every_file_of_the_package_the_licence_and_the_plugin(wheel):
-    files = (path for path in (ROOT / "m3q").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    files = (path for path in (ROOT / "m3q").rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     with zipfile.ZipFile(wheel) as archive:
         about = {
             name.rpartition("/")[2]: archive.read(name).decode() for name in archive.namelist() if "dist-info" in name
