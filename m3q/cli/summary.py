@@ -23,10 +23,8 @@ def note_lines(manifest: Manifest, notes: Sequence[str] = ()) -> list[str]:
     notes = list(notes)
     if unreached := manifest.unreached_experts():
         notes.append(f"No calibration token reached {unreached} of the experts; see {MANIFEST_FILE}.")
-    if manifest.left_out:
-        notes.append(
-            f"Left out of the source, for the reasons in {MANIFEST_FILE}: {'; '.join(list(manifest.left_out)[:8])}."
-        )
+    if absent := [name for name in manifest.left_out if name not in manifest.files]:  # and not merely replaced
+        notes.append(f"Left out of the source, for the reasons in {MANIFEST_FILE}: {'; '.join(absent[:8])}.")
     return [f"  Note     {note}" for note in notes]
 
 
