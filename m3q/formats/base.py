@@ -42,7 +42,11 @@ class TensorSpec:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
-        return cls(_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+        return cls.typed(tensor.dtype, tuple(tensor.shape))
+
+    @classmethod
+    def typed(cls, dtype: torch.dtype, shape: Shape) -> "TensorSpec":
+        return cls(_DTYPE_NAMES[dtype], shape)
 
     @property
     def nbytes(self) -> int:
@@ -107,7 +111,8 @@ class Activations(NamedTuple):
 class Format(ABC):
     """A format that m3q only reads needs `name`, `suffixes` and the three abstract methods.
 
-    To be written, it adds `key`, `bit_widths` and `round_to_nearest`; to be tuned, `quantizer`. All else has a default.
+    To be written, it adds `key`, `bit_widths` and `round_to_nearest`; to be tuned, `quantizer` or
+    `round_with_feedback`. All else has a default.
     """
 
     name: str  # for messages and `inspect`
@@ -121,6 +126,8 @@ class Format(ABC):
     shared_suffixes: tuple[str, ...] = ()  # parts that a server takes from just one of the matrices that it fuses
     unloaded_suffixes: tuple[str, ...] = ()  # parts that a server checks and drops
     mendable_faults: tuple[str, ...] = ()  # those of `faults` that `recode` mends
+
+    batch_factor = 1  # times the usual number of experts, which it takes at once to keep a GPU busy
 
     is_weight_only = True  # False if its kernels may round their inputs too
     always_rounds_inputs = False
@@ -148,6 +155,10 @@ class Format(ABC):
     def configured(self, section: Mapping[str, Any]) -> "Format":
         """Return the format with any settings of this `quantization_config`. It may refuse them."""
         return self
+
+    def settings(self) -> dict[str, Any]:
+        """What `configured` must find in the `quantization_config` that m3q writes for its plugin."""
+        return {}
 
     def claims(self, specs: Specs) -> bool:
         """Whether the parts are meant to be this format, whole or not."""
@@ -235,8 +246,20 @@ class Format(ABC):
         raise NotImplementedError(f"m3q does not write {self.name}")
 
     def quantizer(self, schemes: Sequence[Scheme], weights: Sequence[torch.Tensor], kernels: ModuleType) -> Quantizer:
-        """For LDLQ on a batch of matrices. Without one, every effort rounds to nearest."""
+        """For LDLQ on a batch of matrices, in a format that rounds each weight alone."""
         raise NotImplementedError(f"{self.name} has no quantizer")
+
+    def round_with_feedback(
+        self,
+        weights: Sequence[torch.Tensor],
+        hessians: Sequence[torch.Tensor],
+        output_hessians: Sequence[torch.Tensor],
+        schemes: Sequence[Scheme],
+        row_blocks: int,
+        kernels: ModuleType | None,
+    ) -> Sequence[Quantized]:
+        """The whole of LDLQ, in a format that rounds many weights together. The Hessians are damped already."""
+        raise NotImplementedError(f"{self.name} has no rounding of its own with feedback")
 
     @property
     def is_written(self) -> bool:
@@ -245,6 +268,11 @@ class Format(ABC):
     @property
     def has_quantizer(self) -> bool:
         return type(self).quantizer is not Format.quantizer
+
+    @property
+    def is_tuned(self) -> bool:
+        """If not, every effort rounds to nearest."""
+        return self.has_quantizer or type(self).round_with_feedback is not Format.round_with_feedback
 
     def round_at_scales(self, weight: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> Quantized:
         """Quantize with `[out, groups]` scales that another tuner chose."""

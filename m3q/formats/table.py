@@ -14,11 +14,13 @@ from m3q.formats.mxfp4 import Mxfp4
 from m3q.formats.nvfp4 import ModelOptNvfp4, Nvfp4
 from m3q.formats.pack_quantized import PackQuantized
 from m3q.formats.plain import Plain
+from m3q.formats.trellis.format import Trellis
 
 # In the order in which they are asked to claim a matrix. Tensor types decide, since a config names only one format.
 FORMATS: tuple[Format, ...] = (
     Gptq(),
     PackQuantized(),
+    Trellis(),
     Mxfp4(),
     Nvfp4(),
     ModelOptNvfp4(),

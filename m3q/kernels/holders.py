@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from m3q.formats.base import Scheme, Shape
-from m3q.formats.faults import ONLY_ZEROS
+from m3q.formats.faults import DAMAGED, ONLY_ZEROS
 from m3q.formats.integer import IntegerFormat
 from m3q.formats.plain import Plain
 from m3q.formats.table import plugin_formats
-from m3q.kernels.layers import BACKENDS, PackedExperts, PackedLinear
-from m3q.kernels.packed import PackedMatrices
+from m3q.formats.trellis.format import Trellis
+from m3q.kernels.layers import INTEGER_BACKENDS, TRELLIS_BACKENDS, PackedExperts, PackedLinear
+from m3q.kernels.packed import PackedMatrices, TrellisMatrices
 from m3q.kernels.tiles import STEP_COLUMNS
 from m3q.models.activation import Activation
 
@@ -102,7 +103,7 @@ class PlainHolder(Holder):
 class IntegerHolder(Holder):
     """The codes and scales of symmetric integers, in one allocation for the packed kernels."""
 
-    backends = BACKENDS
+    backends = INTEGER_BACKENDS
 
     @staticmethod
     def block(scheme: Scheme) -> tuple[int, int]:
@@ -134,6 +135,38 @@ class IntegerHolder(Holder):
         return format.group_scales({suffix: own_rows})[:, starts // size]
 
 
+class TrellisHolder(Holder):
+    """Rings and scales, in one allocation for the trellis kernel. A stack has one vector of column scales."""
+
+    backends = TRELLIS_BACKENDS
+
+    def _allocate(self, stacks: Sequence[Stack]) -> None:
+        format, bit_widths = stacks[0][0].scheme.format, [stack[0].scheme.bits for stack in stacks]
+        assert isinstance(format, Trellis)
+        self.matrices = TrellisMatrices((self.rows, self.columns), bit_widths, format.codebook, self.device)
+        self._scaled_stacks: set[int] = set()
+        self._disagreeing: set[WeightShard] = set()
+
+    def put(self, shard: WeightShard, suffix: str, part: torch.Tensor) -> None:
+        number, rows = self._places[shard]
+        kept, given = getattr(self.matrices.weight(number).shard(rows), suffix), shard.cut(suffix, part)
+        if suffix in Trellis.shared_suffixes:
+            if number in self._scaled_stacks and not torch.equal(kept.float(), given.to(self.device).float()):
+                self._disagreeing.add(shard)
+            self._scaled_stacks.add(number)
+        kept.copy_(given)
+
+    def faults(self, shard: WeightShard) -> dict[str, str | None]:
+        if shard in self._disagreeing:
+            return {"column_scales": f"differs from that of the matrix that it is multiplied with as one. {DAMAGED}"}
+        format, (number, rows) = shard.scheme.format, self._places[shard]
+        return format.faults(format.encode(self.matrices.weight(number).shard(rows)), shard.shape, shard.scheme)
+
+    def linear(self, name: str) -> PackedLinear:
+        """The kernel is for routed experts only."""
+        return PackedLinear(name, self.matrices, self.dtype, backends=Holder.backends)
+
+
 class EncodedHolder(Holder):
     """Any format's sharded parts, as they are stored. The torch back end decodes them for every product."""
 
@@ -158,7 +191,11 @@ class EncodedHolder(Holder):
         return torch.cat([shard.scheme.format.decode(self._parts[shard]) for shard in self._stacks[number]]).float()
 
 
-_HOLDERS: tuple[tuple[type, type[Holder]], ...] = ((Plain, PlainHolder), (IntegerFormat, IntegerHolder))
+_HOLDERS: tuple[tuple[type, type[Holder]], ...] = (
+    (Plain, PlainHolder),
+    (IntegerFormat, IntegerHolder),
+    (Trellis, TrellisHolder),
+)
 
 
 def holder_type(scheme: Scheme) -> type[Holder] | None:

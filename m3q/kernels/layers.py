@@ -17,7 +17,8 @@ from m3q.kernels.packed import PackedMatrices, TrellisMatrices
 from m3q.models.activation import Activation
 
 SETTING = "M3Q_KERNEL"
-BACKENDS = ("mixed", "humming", "torch")  # fastest first
+INTEGER_BACKENDS, TRELLIS_BACKENDS = ("mixed", "humming", "torch"), ("trellis", "torch")  # fastest first
+BACKENDS = ("mixed", "humming", "trellis", "torch")
 
 _log = logging.getLogger(__name__)
 _layers: WeakValueDictionary[str, Callable[..., torch.Tensor]] = WeakValueDictionary()
@@ -106,7 +107,7 @@ class PackedLinear(_Layer):
         dtype: torch.dtype,
         backend: str | None = None,
         *,
-        backends: Sequence[str] = BACKENDS,
+        backends: Sequence[str] = INTEGER_BACKENDS,
     ) -> None:
         """`matrix` may be repacked in place, and must not be used afterwards."""
         super().__init__(name, _backend(backend, backends, dtype, matrix).Linear(matrix, dtype), matrix.rows)
@@ -126,7 +127,7 @@ class PackedExperts(_Layer):
         dtype: torch.dtype,
         backend: str | None = None,
         *,
-        backends: Sequence[str] = BACKENDS,
+        backends: Sequence[str] = INTEGER_BACKENDS,
     ) -> None:
         """`local_of` gives each of the layer's experts its place in the matrices, or -1 if another rank has it."""
         places = torch.tensor(local_of, dtype=torch.int32, device=_device(down))

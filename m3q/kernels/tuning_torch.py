@@ -3,16 +3,29 @@
 `half` is F32 `[batch]`: 2^(bits - 1) for each matrix. `is_fp4` puts E2M1 codes in place of integers.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from m3q.formats import fp4
 from m3q.formats.integer import signed_peak, storable
 from m3q.formats.quantizer import FIXED_POINT_HALF
+from m3q.formats.trellis.code import Code
+from m3q.kernels.trellis_search import cuda_search
 from m3q.models.activation import Activation
 
 SWEEP_COLUMNS = 32
 
 round_to_fp4 = fp4.round_to_nearest
+
+
+def search_rings(targets: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
+    """The trellis's Viterbi search, on the targets' device. It needs neither Triton nor a compiler."""
+    if targets.is_cuda:
+        return cuda_search(targets, codes)
+    from m3q.formats.trellis.viterbi import cpu_search  # it loads numba, which other formats do not need
+
+    return cpu_search(targets, codes)
 
 
 def search_scales(

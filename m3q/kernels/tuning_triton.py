@@ -10,9 +10,12 @@ import triton.language as tl
 from m3q.formats import fp4, integer, nvfp4
 from m3q.formats.fp4 import Fp4Weight, Scaling
 from m3q.formats.quantizer import FIXED_POINT_HALF
+from m3q.kernels import tuning_torch
 from m3q.models.activation import Activation
 
 SWEEP_COLUMNS = 128
+
+search_rings = tuning_torch.search_rings
 
 _SMALLEST_SCALE = tl.constexpr(integer.SMALLEST_SCALE)
 _LARGEST_SCALE = tl.constexpr(integer.LARGEST_SCALE)

@@ -14,7 +14,7 @@ from m3q.configs.plan import Plan
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme, Shape, TensorSpec
-from m3q.formats.table import PLAIN, formats_for, plugin_formats
+from m3q.formats.table import PLAIN, format_named, formats_for, plugin_formats
 from m3q.models.architecture import Architecture
 from m3q.models.dialects.auto_round import DeclaredSchemes
 from m3q.models.families.base import Family
@@ -105,7 +105,13 @@ def plan_from(settings: Mapping[str, Any] | None, config: Mapping[str, Any]) -> 
             f"`m3q serve --bits`. The keys are {', '.join(_SETTINGS)}."
         )
     budget = Budget(**{**settings, "plan": Path(settings["plan"]).expanduser() if "plan" in settings else None})
-    return Problem.of(config, budget).plan()
+    problem = Problem.of(config, budget)
+    if format_named(problem.format).shared_suffixes:
+        raise InputError(
+            f"m3q cannot round to {problem.format} on load: gate and up arrive apart, and it rounds them together. "
+            "Run `m3q quantize --effort rtn` with this plan, and serve its output."
+        )
+    return problem.plan()
 
 
 def _checked(matrix: ServedMatrix) -> ServedMatrix:

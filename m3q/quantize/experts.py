@@ -16,7 +16,7 @@ from m3q.models.roles import DOWN, GATE_UP
 from m3q.quantize.drift import Drift
 from m3q.quantize.expert_tokens import ExpertTokens
 from m3q.quantize.hessian import damped, fast_f32_products, gram, mean_diagonal, product, with_extra_damping
-from m3q.quantize.ldlq import Rounding, ldlq
+from m3q.quantize.ldlq import FinalRounding, Rounding, round_batch
 from m3q.quantize.sign_sgd import SignSGD
 from m3q.quantize.tolerance import EXTRA_DAMPINGS, NO_DAMPING, Damping, largest_error, strays
 
@@ -60,7 +60,7 @@ class ExpertTuner:
         self._input_prior = damped(gram(inputs[::stride].contiguous()), 0)
 
     def tune(self, jobs: Sequence[ExpertJob], drift: Drift | None = None) -> list[TunedExpert]:
-        if not jobs[0].gate_up_scheme.format.has_quantizer:
+        if not jobs[0].gate_up_scheme.format.is_tuned:
             return list(map(self._round_plainly, jobs))
         with fast_f32_products():
             gate_up, intermediates = self._round_gate_up(jobs)
@@ -118,7 +118,7 @@ class ExpertTuner:
 
     def _round_gate_up(
         self, jobs: Sequence[ExpertJob], damping: Damping = NO_DAMPING
-    ) -> tuple[Rounding, list[torch.Tensor]]:
+    ) -> tuple[Rounding | FinalRounding, list[torch.Tensor]]:
         """Run LDLQ on gate+up. Also returns the source's activations, which later steps aim at."""
         hessians, output_hessians, intermediates = [], [], []
         for source, sample, *_ in jobs:
@@ -138,16 +138,15 @@ class ExpertTuner:
         hessians = [with_extra_damping(each, damping.inputs) for each in hessians]
         output_hessians = [with_extra_damping(each, damping.outputs) for each in output_hessians]
         weights, schemes = [job.source.gate_up for job in jobs], [job.gate_up_scheme for job in jobs]
-        quantizer = schemes[0].format.quantizer(schemes, weights, self._kernels)
-        return ldlq(weights, hessians, output_hessians, quantizer, self._tuning), intermediates
+        return round_batch(weights, hessians, output_hessians, schemes, self._tuning, self._kernels), intermediates
 
     def _round_down(
         self,
         jobs: Sequence[ExpertJob],
-        gate_up: Rounding,
+        gate_up: Rounding | FinalRounding,
         intermediates: Sequence[torch.Tensor],
         damping: Damping = NO_DAMPING,
-    ) -> Rounding:
+    ) -> Rounding | FinalRounding:
         weights, hessians, dtype = [], [], self._inputs.dtype
         for member, ((source, sample, *_), intermediate) in enumerate(zip(jobs, intermediates, strict=True)):
             root = sample.token_weights[sample.fit].sqrt().to(dtype)
@@ -165,14 +164,19 @@ class ExpertTuner:
             [job.down_scheme for job in jobs],
             with_extra_damping(self._output_hessian, damping.outputs),
         )
-        quantizer = schemes[0].format.quantizer(schemes, weights, self._kernels)
-        return ldlq(weights, hessians, [output_hessian], quantizer, self._tuning)
+        return round_batch(weights, hessians, [output_hessian], schemes, self._tuning, self._kernels)
 
     def _descend(
-        self, jobs: Sequence[ExpertJob], gate_up: Rounding, down: Rounding, intermediates: Sequence[torch.Tensor]
+        self,
+        jobs: Sequence[ExpertJob],
+        gate_up: Rounding | FinalRounding,
+        down: Rounding | FinalRounding,
+        intermediates: Sequence[torch.Tensor],
     ) -> list[TunedExpert]:
         """Run sign descent. Each expert keeps the result only if its held-out tokens gain."""
-        if not isinstance(gate_up.quantizer, FusedQuantizer):
+        if not (
+            isinstance(gate_up, Rounding) and isinstance(down, Rounding) and isinstance(down.quantizer, FusedQuantizer)
+        ):
             return [self._judged(job, gate_up.result(n), down.result(n)) for n, job in enumerate(jobs)]
         steps, samples = self._tuning.steps_on(self._inputs.device.type), [job.sample for job in jobs]
         batches = [sample.batches(steps, self._tuning.batch_tokens) for sample in samples]

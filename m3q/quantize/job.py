@@ -100,7 +100,9 @@ class Job:
     @property
     def needs(self) -> Needs:
         itemsize = compute_dtype(self.device).itemsize
-        return Needs(self.architecture, self.preset, self.engine, len(self.streams), self.windows.numel(), itemsize)
+        factor = self.costed_scheme.format.batch_factor if self.costed_scheme else 1
+        streams, tokens = len(self.streams), self.windows.numel()
+        return Needs(self.architecture, self.preset, self.engine, streams, tokens, itemsize, factor)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,17 +1,22 @@
-"""LDLQ: rounding with error feedback along both axes of a matrix. It knows a format only by its `Quantizer`.
+"""LDLQ: rounding with error feedback along both axes of a matrix.
 
 To second order, an error `E` in a matrix costs `trace(G E H Eᵀ)`, for the input Hessian `H` and the output Hessian
 `G`. Written as `H = U D Uᵀ` with `U` unit upper triangular, that is a sum of squares, each holding one new column and
 those before it. So columns are rounded in turn, each toward a target that cancels what it can of the earlier errors
 (GPTQ, and QuIP's LDLQ). `G` does the same for blocks of rows (YAQA).
+
+The sweep here knows a format only by its `Quantizer`. One that rounds many weights together brings its own sweep.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 
 from m3q.configs.recipe import Tuning
+from m3q.formats.base import Scheme
+from m3q.formats.ldl import block_ldl
 from m3q.formats.quantizer import Quantized, Quantizer
 
 
@@ -25,6 +30,33 @@ class Rounding:
 
     def result(self, member: int) -> Quantized:
         return self.quantizer.result(member, self.positions[member], self.scales[member])
+
+
+@dataclass(frozen=True)
+class FinalRounding:
+    """A batch of rounded matrices that sign descent cannot move."""
+
+    matrices: Sequence[Quantized]
+
+    def result(self, member: int) -> Quantized:
+        return self.matrices[member]
+
+
+def round_batch(
+    weights: Sequence[torch.Tensor],
+    hessians: Sequence[torch.Tensor],
+    output_hessians: Sequence[torch.Tensor],
+    schemes: Sequence[Scheme],
+    tuning: Tuning,
+    kernels: ModuleType,
+) -> Rounding | FinalRounding:
+    """Run LDLQ in the schemes' format: `ldlq` on its quantizer, or else its own sweep."""
+    format = schemes[0].format
+    if format.has_quantizer:
+        return ldlq(weights, hessians, output_hessians, format.quantizer(schemes, weights, kernels), tuning)
+    return FinalRounding(
+        format.round_with_feedback(weights, hessians, output_hessians, schemes, tuning.row_blocks, kernels)
+    )
 
 
 def ldlq(
@@ -59,18 +91,6 @@ def ldlq(
         errors[..., block] -= pull  # measured from the weights, not from what was wanted
         all_scales.append(scales)
     return Rounding(positions.mT.contiguous(), torch.cat(all_scales, dim=2).mT.contiguous(), quantizer)
-
-
-def block_ldl(hessian: torch.Tensor, block: int) -> torch.Tensor:
-    """Factor `hessian = U D Uᵀ`, with `U` unit upper triangular and `D` diagonal in blocks, and return `U - I`."""
-    upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).contiguous()
-    if block == 1:
-        return (upper / upper.diagonal()).triu_(1)
-    count = len(upper) // block
-    corners = upper.view(count, block, count, block).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    identity = torch.eye(block, device=upper.device).expand_as(corners)
-    inverses = torch.linalg.solve_triangular(corners, identity, upper=True)
-    return (upper.view(-1, count, block).transpose(0, 1) @ inverses).transpose(0, 1).flatten(1).triu_(1)
 
 
 def _round_columns(

@@ -33,6 +33,7 @@ class Needs:
     streams: int
     tokens: int
     itemsize: int
+    batch_factor: int = 1  # of the experts' format
 
     @property
     def _activations(self) -> int:
@@ -67,6 +68,7 @@ class Needs:
     def group_within(self, memory: float) -> int:
         """The most experts that can be tuned at once in this memory, and at least one."""
         architecture = self.architecture
-        best = min(experts_at_once(architecture.hidden_size, architecture.expert_width), architecture.experts)
+        usual = experts_at_once(architecture.hidden_size, architecture.expert_width)
+        best = min(usual * self.batch_factor, architecture.experts)
         sizes = range(best if self.preset.tuning else 1, 1, -1)
         return next((size for size in sizes if self.working(size) <= memory), 1)

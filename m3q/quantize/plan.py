@@ -173,7 +173,9 @@ def _is_packed(config: Mapping[str, Any]) -> bool:
 def quantizing_needs(build: Build, source_bytes: int) -> dict[str, Any]:
     architecture, preset = build.model.architecture, PRESETS[Effort.STANDARD]
     streams, tokens = len(stream_names(preset, Engine.M3Q)), preset.samples * preset.seq_len
-    needs = Needs(architecture, preset, Engine.M3Q, streams, tokens, itemsize=2)
+    needs = Needs(
+        architecture, preset, Engine.M3Q, streams, tokens, itemsize=2, batch_factor=build.experts.format.batch_factor
+    )
     layers = architecture.expert_weights / _WEIGHTS_IN_THAT_LAYER
     return {
         "source_bytes": source_bytes,

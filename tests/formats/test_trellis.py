@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,15 +10,16 @@ import torch
 from m3q.configs.recipe import PRESETS, Effort
 from m3q.errors import InputError
 from m3q.formats.integer import round_to_nearest
+from m3q.formats.ldl import block_ldl
 from m3q.formats.table import INT
 from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, code_for, codewords, pack, unpack
-from m3q.formats.trellis.encode import block_ldl, quantize
+from m3q.formats.trellis.encode import quantize
 from m3q.formats.trellis.viterbi import cpu_search, reference_search
 from m3q.formats.trellis.weight import TrellisWeight, layout
 from m3q.kernels import tuning_torch
 from m3q.quantize.ldlq import ldlq
+from tests.formats.trellis_page import PAGE, decode_as_the_page_says
 
-PAGE = Path(__file__).parents[2] / "docs" / "trellis.md"
 QUICK = "octagon12"
 DIGESTS = {"octagon12": "4a29a10c4627", "octagon14": "f1e57329102c", "octagon16": "314df9c14676"}
 
@@ -27,30 +27,6 @@ DIGESTS = {"octagon12": "4a29a10c4627", "octagon14": "f1e57329102c", "octagon16"
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-def decode_as_the_page_says(rings, row_scales, column_scales, codebook):
-    """Written from `docs/trellis.md` alone, with the table of codebooks read from it. It uses nothing of m3q."""
-    step = rings.shape[2] // 2
-    if step != 16:
-        table = re.findall(rf"^\| `{codebook}` \| ([\d.]+) \| (\d+) \| `(0x\w+)`", PAGE.read_text("utf-8"), re.M)
-        window_bits, multiplier = next((int(w), int(m, 16)) for bits, w, m in table if 2 * float(bits) == step)
-    integers = np.zeros((len(row_scales), len(column_scales)))
-    for i, j in np.ndindex(rings.shape[:2]):
-        ring = int.from_bytes(rings[i, j].astype("<i4").tobytes(), "little")
-        for t in range(64):
-            onward = (ring | ring << 64 * step) >> t * step
-            if step == 16:
-                pair = np.frombuffer((onward % 2**16).to_bytes(2, "little"), np.int8)
-            else:
-                hashed = onward % 2**window_bits * multiplier % 2**32
-                b0, b1, b2, b3 = np.frombuffer(hashed.to_bytes(4, "little"), np.int8).tolist()
-                pair = b0 + b2 - b3, b1 + b2 + b3
-            column = 32 * j + 2 * (t // 4)
-            integers[4 * i + t % 4, column : column + 2] = pair
-    hadamard = np.array([[(-1) ** (a & b).bit_count() for b in range(128)] for a in range(128)])
-    rotated = (integers.reshape(-1, 128) @ hadamard).reshape(integers.shape)
-    return row_scales[:, None] * rotated * column_scales
 
 
 def random_weight(rows, columns, bits, codebook=DEFAULT_CODEBOOK):

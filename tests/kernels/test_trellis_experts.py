@@ -134,11 +134,9 @@ def test_graph_replays_with_other_routing_and_a_nan_row(backend, tokens):
 
 
 @on_gpu
-def test_torch_compile_takes_the_layer_whole_at_any_batch_size(monkeypatch):
-    monkeypatch.setattr("m3q.kernels.layers.BACKENDS", ("trellis",))
-
+def test_torch_compile_takes_the_layer_whole_at_any_batch_size():
     def experts(gate_up, down, local_of, activation, dtype):
-        return PackedExperts("trellis", gate_up, down, local_of.tolist(), activation, dtype)
+        return PackedExperts("trellis", gate_up, down, local_of.tolist(), activation, dtype, backends=["trellis"])
 
     case = Case(SimpleNamespace(Experts=experts, obstacle=lambda _: None))
     compiled = torch.compile(lambda *routed: case.layer(*routed) * 2, fullgraph=True, dynamic=True)

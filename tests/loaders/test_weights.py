@@ -10,14 +10,14 @@ from m3q.configs.quantization import AUTO_ROUND
 from m3q.errors import InputError
 from m3q.eval.backends.local import LocalModel, Placement
 from m3q.formats.integer import round_to_nearest
-from m3q.formats.table import INT, PLAIN
+from m3q.formats.table import INT, PLAIN, format_named
 from m3q.loaders.served_model import ServedModel, claims
 from m3q.loaders.weights import ExpertWeights, LinearWeights, Rank, dealt_experts
 from m3q.models.dialects.auto_round import auto_round_config
 from m3q.models.families.table import family_of
 from m3q.models.model import Model
 from m3q.models.ragged import Run
-from m3q.models.roles import DOWN, Kind
+from m3q.models.roles import DOWN, GATE, UP, Kind
 from tests import tiny
 from tests.formats import toy
 
@@ -31,7 +31,7 @@ SHARD_IDS = {"gate": "w1", "up": "w3", "down": "w2"}
 class Checkpoint:
     """A tiny M3 whose experts are 384 wide: at two ranks, as M2's 1,536 at eight, that is a group and a half."""
 
-    def __init__(self, format):
+    def __init__(self, format, dense_format=None):
         torch.manual_seed(0)
         self.source_config = tiny.m3_config()
         self.source_config["text_config"] |= {"intermediate_size": 384, "shared_intermediate_size": 384}
@@ -39,15 +39,23 @@ class Checkpoint:
         shapes = family.architecture(self.source_config).shapes()
         self.source, self.stored, self.decoded, schemes = {}, {}, {}, {}
         for role, shape in ((role, shape) for role, shape in shapes.items() if role.layer == 1 and len(shape) == 2):
-            self.source[role] = weight = (torch.randn(shape) * 3 * shape[1] ** -0.5).bfloat16()
+            self.source[role] = (torch.randn(shape) * 3 * shape[1] ** -0.5).bfloat16()
+        for role, weight in self.source.items():
             widths = format.bit_widths
             bits = widths[(role.expert + (role.part == DOWN)) % len(widths)] if role.kind is Kind.EXPERT else 8
-            scheme = PLAIN if role.kind in (Kind.INDEXER, Kind.ROUTER) else format.scheme(bits, 128)
-            rounded = None if scheme == PLAIN else format.round_to_nearest(weight, scheme)
-            self.stored[role] = format.encode(rounded) if rounded else {"weight": weight}
+            own = format if role.kind is Kind.EXPERT else dense_format or format
+            scheme = PLAIN if role.kind in (Kind.INDEXER, Kind.ROUTER) else own.scheme(bits, 128)
+            rounded = None if scheme == PLAIN else self._rounded(role, scheme)
+            self.stored[role] = own.encode(rounded) if rounded else {"weight": weight}
             self.decoded[role], schemes[family.name_of(role)] = rounded.decode() if rounded else weight.float(), scheme
         self.section = auto_round_config(AUTO_ROUND, schemes, family.layers_prefix) | {"group_size": 128}
         self.model = ServedModel.of(self.source_config | {"quantization_config": self.section})
+
+    def _rounded(self, role, scheme):
+        if role.part == DOWN or not scheme.format.shared_suffixes:
+            return scheme.format.round_to_nearest(self.source[role], scheme)
+        stack = torch.cat([self.source[role._replace(part=part)] for part in (GATE, UP)])
+        return scheme.format.round_to_nearest(stack, scheme).split(len(stack) // 2)[role.part == UP]
 
     def arrivals(self, prefix):
         found = [(r, *item) for r in self.model.modules[prefix].members for item in self.stored[r].items()]
@@ -74,7 +82,13 @@ def toy_checkpoint(monkeypatch):
     return Checkpoint(toy.TOY)
 
 
-@pytest.fixture(params=["checkpoint", "toy_checkpoint"], ids=["int", "toy"])
+@pytest.fixture(scope="module")
+def trellis_checkpoint():
+    """Not the default codebook, so that the loader must read the config's."""
+    return Checkpoint(format_named("trellis").configured({"trellis_codebook": "octagon12"}), INT)
+
+
+@pytest.fixture(params=["checkpoint", "toy_checkpoint", "trellis_checkpoint"], ids=["int", "toy", "trellis"])
 def either(request):
     """For the packed kernels, and for the path of a format that has none."""
     return request.getfixturevalue(request.param)
@@ -165,6 +179,26 @@ def test_missing_doubled_or_damaged_tensor_is_named(checkpoint, suffix, damage, 
     ]
     with pytest.raises(InputError, match=f"{EXPERTS}.5.{words}"):
         loaded_experts(checkpoint.model, arrivals)
+
+
+def test_trellis_runs_on_its_kernel_where_there_is_a_gpu(trellis_checkpoint):
+    kernel = loaded_experts(trellis_checkpoint.model, trellis_checkpoint.arrivals(EXPERTS))._layer._kernel
+    assert type(kernel).__module__ == f"m3q.kernels.{'trellis' if DEVICE.type == 'cuda' else 'torch'}_backend"
+
+
+def test_trellis_whose_gate_and_up_differ_in_column_scales_is_refused(trellis_checkpoint):
+    arrivals = [
+        (role, name, tensor.float().flip(0).to(tensor.dtype) if (role.expert, role.part, name) == (5, UP, "column_scales") else tensor)
+        for role, name, tensor in trellis_checkpoint.arrivals(EXPERTS)
+    ]
+    with pytest.raises(InputError, match=rf"{EXPERTS}.5.w[13].column_scales differs"):
+        loaded_experts(trellis_checkpoint.model, arrivals)
+
+
+def test_trellis_with_no_codebook_in_the_config_is_refused(trellis_checkpoint):
+    section = {key: value for key, value in trellis_checkpoint.section.items() if key != "trellis_codebook"}
+    with pytest.raises(InputError, match="has no trellis_codebook"):
+        loaded_experts(ServedModel.of(trellis_checkpoint.source_config | {"quantization_config": section}), [])
 
 
 def test_format_with_no_kernel_keeps_copies_of_only_its_shards(toy_checkpoint):

@@ -1,10 +1,12 @@
 """A quantized checkpoint's weights in F32, decoded from the formats' definitions with no help from m3q or vLLM."""
 
+import json
 import shutil
 
 import torch
 
 from tests import tiny
+from tests.formats.trellis_page import decode_as_the_page_says
 
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _MATRICES = ("_proj.weight", "_linear.weight", ".w1.weight", ".w2.weight", ".w3.weight")
@@ -22,6 +24,16 @@ def _symmetric_gptq(words, scales, columns):
     streams = [int.from_bytes(column.tobytes(), "little") for column in words.T.numpy()]
     codes = torch.tensor([[(stream >> bits * i) % 2**bits for i in range(columns)] for stream in streams])
     return _scaled(codes - 2 ** (bits - 1), scales.T.float())
+
+
+def with_trellises_decoded(folder):
+    """Every tensor, with a plain `weight` in place of each trellis matrix's three."""
+    tensors, section = tiny.read(folder), json.loads((folder / "config.json").read_text()).get("quantization_config")
+    for module in [name.removesuffix(".rings") for name in tensors if name.endswith(".rings")]:
+        scales = (tensors.pop(f"{module}.{side}_scales").float().numpy() for side in ("row", "column"))
+        decoded = decode_as_the_page_says(tensors.pop(f"{module}.rings").numpy(), *scales, section["trellis_codebook"])
+        tensors[f"{module}.weight"] = torch.from_numpy(decoded).float()
+    return tensors
 
 
 def _matrix(tensors, module, columns):
@@ -49,8 +61,8 @@ def _like(original, name, tensors):
 
 
 def decoded_twin(source, quantized, dtype=torch.float32):
-    """A copy of `source`, which transformers can load, with the matrices of `quantized` (GPTQ, FP4 or MXFP8)."""
-    weights, tensors = tiny.read(source), tiny.read(quantized)
+    """A copy of `source`, which transformers can load, with the matrices of `quantized` (in any of m3q's formats)."""
+    weights, tensors = tiny.read(source), with_trellises_decoded(quantized)
     tensors |= {f"language_model.{name}": tensor for name, tensor in tensors.items()}  # for a text-only M3
     for name, original in weights.items():
         if name.endswith(_MATRICES) and "vision" not in name:

@@ -89,6 +89,20 @@ def test_new_format_is_served_on_two_ranks(every_width, trained, tmp_path, monke
     assert_matches(found, reference.logprobs(twin))
 
 
+def test_trellis_is_served_on_two_ranks_by_channel_and_by_expert(tmp_path):
+    """Experts are two Hadamard blocks wide, so that each tensor-parallel rank has one."""
+    source = tiny.build(tmp_path / "source", tiny.m2_config(layers=1, intermediate_size=256), steps=10)
+    widths = {"gate_up": [1.5, 2, 2.5, 3, 3.5, 4, 8, 3], "down": [3, 8, 4, 3.5, 3, 2.5, 2, 1.5]}
+    plan = {"format": "m3q-plan", "version": 1, "expert_format": "trellis", "layers": {0: widths}}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    flags = "--plan", tmp_path / "plan.json", "--effort", "rtn", "--device", "cpu"
+    runs.command("quantize", source, *flags, "-o", folder := tmp_path / "out")
+    expected = reference.logprobs(decoded_twin(source, folder))
+    for by_expert in (False, True):
+        found = engine.prompt_logprobs(folder, PROMPT, tensor_parallel_size=2, enable_expert_parallel=by_expert)
+        assert_matches(found, expected)
+
+
 @pytest.mark.parametrize("family", ["m3", "granite"])
 def test_rounding_on_load_equals_quantize_with_the_same_plan(every_width, trained, family):
     folder, expected = every_width(family)

@@ -56,15 +56,23 @@ def _read_part(checkpoint: Checkpoint, names: Mapping[str, str], suffix: str) ->
 
 
 def _check_shared_scales(index: ModelIndex, checkpoint: Checkpoint, findings: Findings) -> None:
-    """Check that fused matrices agree on their global scale: vLLM keeps one, and only warns."""
+    """Check that fused matrices agree on the scales that they share: a server keeps one, and vLLM only warns."""
     for module in served_modules(index.family, index.architecture):
         for group in module.groups(with_plugin=module.is_routed):
             stored = [weight for role in group if (weight := index.stored(role))]
             for suffix in stored[0].format.shared_suffixes if stored else ():
                 names = [name for w in stored if (name := {**w.tensors, **w.activation_scales}.get(suffix))]
-                examples = {checkpoint.read(name).sum().item(): name for name in names}
-                if len(examples) > 1:
-                    first, second, *_ = (f"{name} is {value:.6g}" for value, name in examples.items())
+                if fault := _disagreement({name: checkpoint.read(name).float().flatten() for name in names}):
                     findings.problems.append(
-                        f"{first} and {second}, but vLLM applies one of them to both. Convert the original again."
+                        f"{fault}, but vLLM applies one of them to both. Convert the original again."
                     )
+
+
+def _disagreement(scales: Mapping[str, torch.Tensor]) -> str | None:
+    examples = {values.numpy().tobytes(): name for name, values in scales.items()}
+    if len(examples) < 2:
+        return None
+    first, second, *_ = examples.values()
+    if len(scales[first]) > 1 or len(scales[second]) > 1:
+        return f"{first} and {second} differ"
+    return f"{first} is {scales[first].item():.6g} and {second} is {scales[second].item():.6g}"

@@ -63,4 +63,6 @@ def _filled_holder(layer: Layer, roles: Sequence[Role]) -> Holder | None:
             if fault and fault not in weight.format.mendable_faults:
                 return None
             holder.put(shard, suffix, part)
+        if any(holder.faults(shard).values()):
+            return None
     return holder

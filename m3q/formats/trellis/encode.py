@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from m3q.errors import InputError
+from m3q.formats.ldl import block_ldl
 from m3q.formats.trellis.code import (
     DEFAULT_CODEBOOK,
     RING_COLUMNS,
@@ -93,18 +94,6 @@ def quantize(
         stored_scales = row_scales[:, member].flatten().to(ROW_SCALE_DTYPE)
         quantized.append(TrellisWeight(rings, stored_scales, column_scales[member], code))
     return quantized
-
-
-def block_ldl(hessian: torch.Tensor, block: int) -> torch.Tensor:
-    """`U - I` of `hessian = U D Uᵀ`, for `U` unit upper triangular and `D` diagonal, both in blocks of this size."""
-    upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).contiguous()
-    count = len(upper) // block
-    corners = upper.view(count, block, count, block).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    identity = torch.eye(block, device=upper.device).expand_as(corners)
-    inverses = torch.linalg.solve_triangular(corners, identity, upper=True)
-    factor = (upper.view(-1, count, block).transpose(0, 1) @ inverses).transpose(0, 1).flatten(1)
-    factor.view(count, block, count, block).diagonal(dim1=0, dim2=2).zero_()
-    return factor
 
 
 def _signs(count: int, device: torch.device) -> torch.Tensor:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from m3q.configs.patterns import pattern_finds
 from m3q.configs.plan import DEFAULT_FORMAT, UNQUANTIZED
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
-from m3q.formats.base import Activations, Scheme
+from m3q.formats.base import Activations, Format, Scheme
 from m3q.formats.table import INT, PLAIN, format_named
 from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
@@ -29,9 +29,13 @@ class DeclaredSchemes:
     """A default scheme for the layers' linears, with exceptions by name or by pattern."""
 
     def __init__(self, section: Mapping[str, Any]) -> None:
+        @cache
+        def configured(key: str) -> Format:
+            return INT if key == DEFAULT_FORMAT else format_named(key).configured(section)
+
         def scheme(entry: Mapping[str, Any]) -> Scheme:
             bits, group_size = (entry.get(key, section[key]) for key in ("bits", "group_size"))
-            format = format_named(entry.get(_FORMAT_KEY, DEFAULT_FORMAT))
+            format = configured(entry.get(_FORMAT_KEY, DEFAULT_FORMAT))
             return PLAIN if bits >= UNQUANTIZED else format.scheme(bits, group_size)
 
         self.default = scheme({})
@@ -60,6 +64,7 @@ def auto_round_config(method: str, schemes: Mapping[str, Scheme], layers_prefix:
         found |= {} if scheme.group_size == common.group_size else {"group_size": scheme.group_size}
         return found | ({} if scheme.format == INT else {_FORMAT_KEY: scheme.format.key})
 
+    formats = dict.fromkeys(scheme.format for scheme in schemes.values())
     return {
         "quant_method": method,
         **({BACKEND_KEY: _NOT_FOR_STOCK_VLLM} if method == AUTO_ROUND else {}),
@@ -68,6 +73,7 @@ def auto_round_config(method: str, schemes: Mapping[str, Scheme], layers_prefix:
         "group_size": common.group_size,
         "sym": True,
         "data_type": "int",
+        **{key: value for format in formats for key, value in format.settings().items()},
         "block_name_to_quantize": layers_prefix,
         "extra_config": {name: entry(schemes[name]) for name in sorted(schemes)},
     }
