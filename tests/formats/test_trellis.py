@@ -11,7 +11,7 @@ from m3q.configs.recipe import PRESETS, Effort
 from m3q.errors import InputError
 from m3q.formats.integer import round_to_nearest
 from m3q.formats.ldl import block_ldl
-from m3q.formats.table import INT
+from m3q.formats.table import INT, format_named
 from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, code_for, codewords, pack, unpack
 from m3q.formats.trellis.encode import quantize
 from m3q.formats.trellis.viterbi import cpu_search, reference_search
@@ -113,6 +113,20 @@ def test_squared_error_on_gaussian_weights_at_every_width():
         assert {name: (each.dtype, each.shape) for name, each in stored.items()} == layout(64, 256, bits)
         # No code of this many bits can do better than the left side.
         assert 4**-bits < proxy_loss(quantized.decode(), weight) / weight.square().sum() < most[bits]
+
+
+def test_plain_rounding_keeps_each_rows_length_along_itself():
+    weight, format = torch.randn(8, 512), format_named("trellis")
+    weight[3] = 0
+    decoded = format.round_to_nearest(weight, format.scheme(2)).decode()
+    torch.testing.assert_close((decoded * weight).sum(1), weight.square().sum(1), rtol=0.005, atol=0)
+
+
+def test_costs_are_those_of_real_rounding():
+    weight, format = torch.randn(16, 512) * torch.rand(16, 1).add(0.5), format_named("trellis")
+    found = [(each.decode() - weight).square().sum() for each in quantize([weight] * 7, [], [], BIT_WIDTHS)]
+    expected = format.expected_errors(weight, torch.full((16, 1), 512), tuning_torch)
+    torch.testing.assert_close(torch.stack(found), expected, rtol=0.25, atol=0)
 
 
 def test_block_ldl_leaves_a_block_diagonal():

@@ -188,7 +188,13 @@ def test_trellis_runs_on_its_kernel_where_there_is_a_gpu(trellis_checkpoint):
 
 def test_trellis_whose_gate_and_up_differ_in_column_scales_is_refused(trellis_checkpoint):
     arrivals = [
-        (role, name, tensor.float().flip(0).to(tensor.dtype) if (role.expert, role.part, name) == (5, UP, "column_scales") else tensor)
+        (
+            role,
+            name,
+            tensor.float().flip(0).to(tensor.dtype)
+            if (role.expert, role.part, name) == (5, UP, "column_scales")
+            else tensor,
+        )
         for role, name, tensor in trellis_checkpoint.arrivals(EXPERTS)
     ]
     with pytest.raises(InputError, match=rf"{EXPERTS}.5.w[13].column_scales differs"):

@@ -1,6 +1,7 @@
 """`--format trellis` through every command, with its weights read by the decoder that knows only the specification."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -28,16 +29,17 @@ def kl(source, twin):
     return by_token[: len(by_token) * 99 // 100].mean().item()
 
 
-def test_loses_less_than_integers_in_no_more_bytes_and_less_when_tuned(trained, tuned, tmp_path):
-    source, losses = trained("m2"), {("trellis", "fast"): kl(trained("m2"), tuned[1])}
-    for format, effort in (("trellis", "rtn"), ("int", "rtn"), ("int", "fast")):
-        flags = *BUDGET, "--format", format, "--effort", effort, *["--bits", 2.8] * (format == "int")
-        run = runs.quantize(source, tmp_path / f"{format}-{effort}", *flags, calibrated=effort == "fast")
-        assert run.manifest["total_bytes"] >= tuned[0].manifest["total_bytes"] - 2048 * (format == "trellis")
-        losses[format, effort] = kl(source, decoded_twin(source, run.folder))
-    print(losses)
-    assert all(losses["trellis", effort] < 0.8 * losses["int", effort] for effort in ("rtn", "fast")), losses
-    assert losses["trellis", "fast"] < losses["trellis", "rtn"], losses
+def test_loses_less_than_integers_in_no_more_bytes_and_less_when_tuned(tmp_path):
+    """On random weights. A trained tiny model uses so few directions that tuning takes any format's KL to 1e-7."""
+    source, losses, sizes = tiny.build(tmp_path / "source", tiny.m2_config(layers=1), steps=0), {}, {}
+    for case in product(("trellis", "int"), ("rtn", "fast")):
+        flags = *BUDGET, "--format", case[0], "--effort", case[1]
+        run = runs.quantize(source, tmp_path / "-".join(case), *flags, calibrated="fast" in case)
+        losses[case], sizes[case] = kl(source, decoded_twin(source, run.folder)), run.manifest["total_bytes"]
+    for effort in ("rtn", "fast"):
+        assert sizes["trellis", effort] <= sizes["int", effort]
+        assert losses["trellis", effort] < 0.75 * losses["int", effort], losses
+    assert losses["trellis", "fast"] < losses["trellis", "rtn"] / 2, losses
 
 
 def test_is_as_planned_and_inspected_and_verifies_against_its_source(trained, tuned):

@@ -16,7 +16,9 @@ from m3q.models.index import ModelIndex
 from m3q.plotting import figure_of, svg_of
 
 _LONGEST_TEXT = 6000
+_WIDTH_COLOURS: dict[float, str]
 _WIDTH_COLOURS = {2: "#d55e00", 3: "#f0c571", 4: "#56b4e9", 8: "#0b4f8a", 16: "#888888", 32: "#333333"}
+_WIDTH_COLOURS |= {1.5: "#8c2d04", 2.5: "#e6953a", 3.5: "#b5dcc0"}
 
 
 def render_page(report: Mapping[str, Any], surveys: Sequence[ModelIndex]) -> str:

@@ -1,7 +1,7 @@
 """The trellis as a `Format`. docs/trellis.md specifies its tensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -89,7 +89,10 @@ class Trellis(Format):
         return {"row_scales": (0, None), "column_scales": (None, 0)}.get(suffix, (0, 1))
 
     def round_to_nearest(self, weight: torch.Tensor, scheme: Scheme, kernels: ModuleType | None = None) -> Quantized:
-        return self.round_with_feedback([weight], [], [], [scheme], 1, kernels)[0]
+        """The nearest rings shrink a row by their squared error, which adds up where noise would cancel. Undo that."""
+        (rounded,), exact = self.round_with_feedback([weight], [], [], [scheme], 1, kernels), weight.float()
+        gains = (exact.square().sum(1) / (rounded.decode() * exact).sum(1)).nan_to_num(1).clamp(1 / 2, 2)
+        return replace(rounded, row_scales=(rounded.row_scales * gains).to(rounded.row_scales.dtype))
 
     def round_with_feedback(
         self,
@@ -99,7 +102,7 @@ class Trellis(Format):
         schemes: Sequence[Scheme],
         row_blocks: int,
         kernels: ModuleType | None,
-    ) -> Sequence[Quantized]:
+    ) -> Sequence[TrellisWeight]:
         from m3q.formats.trellis import encode, viterbi  # they load numba, which reading a checkpoint does not need
 
         search = kernels.search_rings if kernels else viterbi.cpu_search
