@@ -1,4 +1,4 @@
-"""`Quantizer`: the values that a batch of matrices may take. LDLQ and sign descent know no more of a format."""
+"""`Quantizer`: the values that a batch of matrices may take, and the factorization that all error feedback follows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -88,3 +88,17 @@ class FusedQuantizer(Quantizer):
     def sign_step(self, state: Sequence[torch.Tensor], gradient: torch.Tensor, rates: Sequence[float]) -> None:
         """Move the positions and scales of `state` against the gradient's signs, and decode into its weights."""
         self.kernels.sign_step(*state, gradient, self.half, *rates, self.is_fp4)
+
+
+def block_ldl(hessian: torch.Tensor, block: int) -> torch.Tensor:
+    """`U - I` of `hessian = U D Uᵀ`, for `U` unit upper triangular and `D` diagonal, both in blocks of this size."""
+    upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).contiguous()
+    if block == 1:
+        return (upper / upper.diagonal()).triu_(1)
+    count = len(upper) // block
+    corners = upper.view(count, block, count, block).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    identity = torch.eye(block, device=upper.device).expand_as(corners)
+    inverses = torch.linalg.solve_triangular(corners, identity, upper=True)
+    factor = (upper.view(-1, count, block).transpose(0, 1) @ inverses).transpose(0, 1).flatten(1)
+    factor.view(count, block, count, block).diagonal(dim1=0, dim2=2).zero_()
+    return factor

@@ -11,7 +11,6 @@ from m3q.formats import fp4
 from m3q.formats.integer import signed_peak, storable
 from m3q.formats.quantizer import FIXED_POINT_HALF
 from m3q.formats.trellis.code import Code
-from m3q.kernels.trellis_search import cuda_search
 from m3q.models.activation import Activation
 
 SWEEP_COLUMNS = 32
@@ -21,9 +20,12 @@ round_to_fp4 = fp4.round_to_nearest
 
 def search_rings(targets: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
     """The trellis's Viterbi search, on the targets' device. It needs neither Triton nor a compiler."""
+    # Imported late: only Linux has CUDA's bindings, and no other format needs numba.
     if targets.is_cuda:
+        from m3q.kernels.trellis_search import cuda_search
+
         return cuda_search(targets, codes)
-    from m3q.formats.trellis.viterbi import cpu_search  # it loads numba, which other formats do not need
+    from m3q.formats.trellis.viterbi import cpu_search
 
     return cpu_search(targets, codes)
 

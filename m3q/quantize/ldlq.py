@@ -16,8 +16,7 @@ import torch
 
 from m3q.configs.recipe import Tuning
 from m3q.formats.base import Scheme
-from m3q.formats.ldl import block_ldl
-from m3q.formats.quantizer import Quantized, Quantizer
+from m3q.formats.quantizer import Quantized, Quantizer, block_ldl
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from m3q.configs.recipe import PRESETS, Effort
 from m3q.errors import InputError
 from m3q.formats.integer import round_to_nearest
-from m3q.formats.ldl import block_ldl
+from m3q.formats.quantizer import block_ldl
 from m3q.formats.table import INT, format_named
 from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, code_for, codewords, pack, unpack
 from m3q.formats.trellis.encode import quantize

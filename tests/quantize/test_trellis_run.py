@@ -33,7 +33,7 @@ def test_loses_less_than_integers_in_no_more_bytes_and_less_when_tuned(tmp_path)
     """On random weights. A trained tiny model uses so few directions that tuning takes any format's KL to 1e-7."""
     source, losses, sizes = tiny.build(tmp_path / "source", tiny.m2_config(layers=1), steps=0), {}, {}
     for case in product(("trellis", "int"), ("rtn", "fast")):
-        flags = *BUDGET, "--format", case[0], "--effort", case[1]
+        flags = *BUDGET, "--format", case[0], "--effort", case[1], *["--bits", 2.8] * ("int" in case)
         run = runs.quantize(source, tmp_path / "-".join(case), *flags, calibrated="fast" in case)
         losses[case], sizes[case] = kl(source, decoded_twin(source, run.folder)), run.manifest["total_bytes"]
     for effort in ("rtn", "fast"):

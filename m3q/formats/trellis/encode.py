@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from m3q.errors import InputError
-from m3q.formats.ldl import block_ldl
+from m3q.formats.quantizer import block_ldl
 from m3q.formats.trellis.code import (
     DEFAULT_CODEBOOK,
     RING_COLUMNS,

@@ -28,7 +28,6 @@ class Trellis(Format):
     name, key = "trellis", "trellis"
     suffixes = ("rings", "row_scales", "column_scales")
     bit_widths, group_size = BIT_WIDTHS, 0
-    is_source = False
     shared_suffixes = ("column_scales",)
     batch_factor = 2  # the search is launched for a few tiles at a time
 
