@@ -1,6 +1,7 @@
 """`m3q convert --target vllm-native` on a generated M3 of real width, against `cp` of the same files."""
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.generate import generate_packed, m3_config
-from benchmarks.watch import watch
+from benchmarks.watch import Watched, watch
 from m3q.checkpoint.reader import Checkpoint
 from m3q.models.roles import Kind, Role
 
@@ -43,7 +44,7 @@ def settle(source: Path, output: Path, cold: bool) -> None:
                 pass
 
 
-def one_round(source: Path, output: Path, cold: bool) -> dict[str, float]:
+def one_round(source: Path, output: Path, cold: bool, other: Path | None) -> dict[str, float]:
     settle(source, output, cold)
     started = time.perf_counter()
     subprocess.run(["cp", "-r", "--reflink=never", source, output], check=True)
@@ -51,10 +52,17 @@ def one_round(source: Path, output: Path, cold: bool) -> dict[str, float]:
     os.sync()  # m3q's files are on the disk when it returns, and cp's are not
     synced = time.perf_counter() - started
 
-    settle(source, output, cold)
-    os.environ["M3Q_CACHE"] = tempfile.mkdtemp(dir=output.parent)  # so that the source is hashed in every round
-    run = watch("convert", source, "--target", "vllm-native", "-o", output)
-    return {"cp_s": copied, "cp_and_sync_s": synced, "m3q_s": run.wall_s, "m3q_gib": run.host_bytes / 2**30}
+    def convert() -> Watched:
+        settle(source, output, cold)
+        os.environ["M3Q_CACHE"] = tempfile.mkdtemp(dir=output.parent)  # so that the source is hashed in every round
+        return watch("convert", source, "--target", "vllm-native", "--no-link", "-o", output)
+
+    run = convert()
+    figures = {"cp_s": copied, "cp_and_sync_s": synced, "m3q_s": run.wall_s, "m3q_gib": run.host_bytes / 2**30}
+    if other:
+        with contextlib.chdir(other):
+            figures["other_s"] = convert().wall_s
+    return figures
 
 
 def main() -> None:
@@ -63,11 +71,12 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4, help="about 3 GB each")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--warm", action="store_true", help="read the source from the page cache, not from the disk")
+    parser.add_argument("--against", type=Path, help="a checkout of another commit, to time in the same rounds")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         source = generate_packed(Path(name) / "source", m3_config(args.layers, vocab_size=VOCABULARY), WIDTHS[args.mix])
         sizes = [spec.nbytes for spec in Checkpoint.open(source).specs.values()]
-        rounds = [one_round(source, Path(name) / "output", cold=not args.warm) for _ in range(args.repeats)]
+        rounds = [one_round(source, Path(name) / "output", not args.warm, args.against) for _ in range(args.repeats)]
     report = {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
     report |= {
         "ratio_to_cp": report["m3q_s"] / report["cp_s"],

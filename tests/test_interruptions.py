@@ -13,6 +13,7 @@ import sys
 from itertools import count
 
 import pytest
+import torch
 
 from tests import runs
 
@@ -53,6 +54,7 @@ def start(words, root, fault=None, at=None):
                 else:
                     signal.raise_signal(signal.SIGKILL if fault == "kill" else signal.SIGINT)
 
+        torch.set_num_threads(1)  # a fork remakes torch's thread pool at its first use, and two threads would race
         os.environ["M3Q_CACHE"] = str(root / "cache")
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.addaudithook(watch)
