@@ -86,6 +86,14 @@ class InputFiles:
                 self._checksums[name] = found
             return self._checksums[name]
 
+    def learn(self, name: str, checksum: str) -> None:
+        """Take the checksum of a file that was just read whole."""
+        with self._locks[name]:
+            known = self._checksums.get(name)
+            if checksum != known if known else stamp_of(self.paths[name]) != self._stamps[name]:
+                raise self._changed(name)
+            self._checksums[name] = checksum
+
     def checksums(self) -> dict[str, str | None]:
         return {name: self.checksum(name) for name in self.paths}
 

@@ -66,11 +66,12 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def copy_file(original: Path, path: Path) -> str:
     """Returns the checksum of the copy."""
-    checksum = xxh3_128()
+    checksum, flushed = xxh3_128(), 0
     with original.open("rb") as source, replacing(path) as file:
         while data := source.read(_COPY_BYTES):
             file.write(data)
             checksum.update(data)
+            flushed = _start_flush(file, flushed)
     return checksum.hexdigest()
 
 

@@ -13,7 +13,7 @@ from m3q.checkpoint.header import StoredTensor
 from m3q.checkpoint.ownership import output_folder
 from m3q.checkpoint.reader import Checkpoint
 from m3q.checkpoint.work import WorkFolder
-from m3q.checkpoint.writer import Shard, clone, hard_link, require_disk
+from m3q.checkpoint.writer import Shard, clone, copy_file, hard_link, require_disk
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Conversion, Target
@@ -56,7 +56,7 @@ def _convert_losslessly(
     layout = native_layout(naming) if is_native else decoded_layout(naming)
     require_servable(layout, conversion.target, progress, kept_from=(index, naming.model) if is_native else None)
     twins = Twins.of(layout.shards, naming.model.checkpoint, work, link=conversion.link)
-    waiting = (shard for shard in layout.shards if shard.name not in twins.paths and not shard.is_in(work.staged))
+    waiting = (shard for shard in layout.shards if shard.name not in twins.shared and not shard.is_in(work.staged))
     require_disk([(work.output, sum(shard.nbytes for shard in waiting) + output.side_files.current().total_bytes)])
 
     output.begin(OWN_FILES)
@@ -69,18 +69,20 @@ class Twins:
     """The source's files that equal a shard of the output, and a way to reuse them that takes no disk."""
 
     paths: dict[str, Path]  # by the output's name
+    shared: dict[str, Path]  # those that `share` can reuse; the others are copied whole
     share: Callable[[Path, Path], bool]
 
     @classmethod
     def of(cls, shards: list[Shard], source: Checkpoint, work: WorkFolder, *, link: bool) -> "Twins":
-        paths, probe = _unchanged_shards(shards, source, work.output), work.folder / "clone"
-        can_clone = bool(paths) and clone(next(iter(paths.values())), probe)
+        paths, probe = _unchanged_shards(shards, source), work.folder / "clone"
+        near = {name: path for name, path in paths.items() if path.stat().st_dev == work.output.stat().st_dev}
+        can_clone = bool(near) and clone(next(iter(near.values())), probe)
         probe.unlink(missing_ok=True)
-        return cls(paths if link or can_clone else {}, hard_link if link else clone)
+        return cls(paths, near if link or can_clone else {}, hard_link if link else clone)
 
 
-def _unchanged_shards(shards: list[Shard], source: Checkpoint, folder: Path) -> dict[str, Path]:
-    """For each shard that a source file on the folder's disk equals tensor for tensor, that file."""
+def _unchanged_shards(shards: list[Shard], source: Checkpoint) -> dict[str, Path]:
+    """Map each shard to a source file that equals it tensor for tensor, if there is one."""
     sizes, twins = Counter(tensor.shard for tensor in source.tensors.values()), {}
     for shard in shards:
         first = next(iter(shard.entries.values())).content
@@ -88,7 +90,7 @@ def _unchanged_shards(shards: list[Shard], source: Checkpoint, folder: Path) -> 
             continue
         is_same = all(entry.content == source.tensors.get(name, name) for name, entry in shard.entries.items())
         is_whole = all(source.tensors[name].shard == first.shard for name in shard.entries) if is_same else False
-        if is_whole and first.shard.stat().st_dev == folder.stat().st_dev:
+        if is_whole:
             twins[shard.name] = first.shard
     return twins
 
@@ -97,14 +99,21 @@ def write_shards(shards: list[Shard], twins: Twins, work: WorkFolder, progress: 
     input_names = {path: name for name, path in work.inputs.paths.items()}
 
     def write(shard: Shard) -> bool:
-        if twin := twins.paths.get(shard.name):
+        if twin := twins.shared.get(shard.name):
             checksum = work.inputs.checksum(input_names[twin]) if twin in input_names else cached_checksum(twin)
             if twins.share(twin, work.staged / shard.name):
                 work.note_staged(shard.name, str(checksum), resumable=True)
                 return True
-        work.stage_shard(shard, {})
-        for path in shard.sources & input_names.keys():  # while it is still in the page cache
-            work.inputs.checksum(input_names[path])
+        if twin := twins.paths.get(shard.name):  # one checksum then serves the source's file and the copy
+            checksum = copy_file(twin, work.staged / shard.name)
+            if twin in input_names:
+                work.inputs.learn(input_names[twin], checksum)
+            work.note_staged(shard.name, checksum, resumable=True)
+            return False
+        with ThreadPoolExecutor(1) as hasher:  # beside the copy, so that the disk is read once for both
+            hashed = hasher.map(work.inputs.checksum, [input_names[p] for p in shard.sources & input_names.keys()])
+            work.stage_shard(shard, {})
+            list(hashed)
         return False
 
     waiting = [shard for shard in shards if not work.has_shard(shard)]

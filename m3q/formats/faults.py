@@ -59,7 +59,7 @@ def group_fault(
         return None
     # Zero is right for a group of zeros, and harmless where a dead row's scale underflowed.
     is_zero = scales == 0
-    may_have_underflowed = scales[~is_zero].abs().min() < torch.finfo(scales.dtype).tiny
+    may_have_underflowed = scales.abs().masked_fill_(is_zero, math.inf).min() < torch.finfo(scales.dtype).tiny
     if not may_have_underflowed and decode({**parts, suffix: is_zero.to(scales.dtype)}).any():
         return f"holds a scale of zero for weights that are not zero. {DAMAGED}"
     return None
