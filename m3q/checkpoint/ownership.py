@@ -57,8 +57,10 @@ def is_as_written(folder: Path, name: str, manifest: Manifest) -> bool:
 
 def may_be_edited(name: str, manifest: Manifest) -> bool:
     """Whether a change to the file is the user's right. So it is for a tokenizer that a conversion found broken."""
-    notes = str((manifest.conversion or {}).get("notes"))
-    return name.endswith(_MEANT_TO_BE_EDITED) or (name.startswith("tokenizer") and RESTORE_TOKENIZER in notes)
+    faults = [note for note in map(str, (manifest.conversion or {}).get("notes") or ()) if RESTORE_TOKENIZER in note]
+    # A missing template may be added to the tokenizer's config, but is no reason for the vocabulary to change.
+    was_broken = any(name == "tokenizer_config.json" or name in fault for fault in faults)
+    return name.endswith(_MEANT_TO_BE_EDITED) or (name.startswith("tokenizer") and was_broken)
 
 
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:

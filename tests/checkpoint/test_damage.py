@@ -80,6 +80,13 @@ def test_tokenizer_that_a_conversion_found_broken_may_be_restored(editable, tmp_
     assert "was edited" in verify(output)["warnings"][-1]
 
 
+def test_missing_template_does_not_excuse_a_changed_tokenizer(editable, tmp_path):
+    (source := editable("m2")).joinpath("chat_template.jinja").unlink()
+    output = convert(source, tmp_path / "out").folder
+    (path := output / "tokenizer.json").write_text(path.read_text() + "\n")
+    assert any("tokenizer.json is not what m3q wrote" in each for each in verify(output, status=1)["problems"])
+
+
 def test_run_goes_on_after_its_shards_were_touched(source, tmp_path, monkeypatch):
     def hash_late(files):  # as with real shards, no checksum is known when the run begins
         monkeypatch.setattr(engine, "round_layer", lambda *given: files.checksums() and round_layer(*given))
