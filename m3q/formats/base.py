@@ -241,6 +241,10 @@ class Format(ABC):
 
     # Quantizing
 
+    def at_effort(self, effort: str) -> "Format":
+        """Return the format with the settings that this `--effort` writes."""
+        return self
+
     def round_to_nearest(self, weight: torch.Tensor, scheme: Scheme, kernels: ModuleType | None = None) -> Quantized:
         """Quantize with no data. `kernels` are the tuner's, for the weight's device."""
         raise NotImplementedError(f"m3q does not write {self.name}")

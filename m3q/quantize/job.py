@@ -123,6 +123,17 @@ class Job:
             raise InputError(f"It runs on {device}, and rank 0 on {self.device}. Give all ranks one kind.")
         return replace(self, source=source, device=device)
 
+    def require_one_source(self, ranks: ProcessGroup) -> None:
+        """Each machine reads its own copy, and the fingerprint sees only a sample of its bytes."""
+        if ranks.world_size == ranks.local_world_size:
+            return
+        found = ranks.all_gather_object(self.source.file_checksums())
+        for rank, own in enumerate(found):
+            if name := next((name for name in {**own, **found[0]} if own.get(name) != found[0].get(name)), None):
+                raise InputError(
+                    f"Rank {rank}'s {name} in {self.source.name} is not rank 0's. Give every machine the same files."
+                )
+
     @contextmanager
     def streamed(self, ranks: ProcessGroup) -> Iterator[StreamedModel]:
         """Open the source, within `--max-memory` and `--max-disk`."""

@@ -75,6 +75,7 @@ def _passes(
     job: Job, stream: StreamedModel, store: SharedStore, lay_out: Callable[[Costs], OutputLayout], progress: Progress
 ) -> tuple[OutputLayout | None, Costs, list[Report]]:
     """Measure and quantize, on every rank. Only rank 0 calls `lay_out`, and gets the layout."""
+    job.require_one_source(stream.ranks)
     windows = job.measured_windows
     costs = measure(stream, windows, job.costed_scheme, job.recipe.seed, store, progress) if len(windows) else {}
     layout = lay_out(costs) if stream.ranks.is_leader else None

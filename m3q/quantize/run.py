@@ -18,7 +18,7 @@ from m3q.configs.measurement import Measurement
 from m3q.configs.plan import DEFAULT_FORMAT, PLAN_FORMAT, Plan, format_entry
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED, transformers_reads, with_quantization
-from m3q.configs.recipe import Recipe
+from m3q.configs.recipe import Effort, Recipe
 from m3q.configs.stored import digest
 from m3q.configs.units import size_text
 from m3q.errors import InputError
@@ -86,14 +86,14 @@ class BudgetTarget:
         return self.problem.at(self.problem.bits).total_bytes
 
     def provisional_layout(self, model: Model) -> OutputLayout:
-        return _layout_of(model, self.problem.plan())
+        return _layout_of(model, self.problem.plan(), self.job.effort)
 
     def layout(self, model: Model, costs: Costs) -> OutputLayout:
         """The widths are solved once: a newer solver must not change them under the layers already written."""
         work = self.output.work
         if not work.has_staged(PLAN_FILE):
             work.stage(PLAN_FILE, PLAN_FORMAT.encode(self.problem.plan(costs).to_json()), resumable=True)
-        layout = _layout_of(model, self._staged_plan())
+        layout = _layout_of(model, self._staged_plan(), self.job.effort)
         bits = f"{layout.index.expert_bits:.3f} bits, {layout.index.stored_bits:.3f} as stored"
         self.progress.say(f"Plan: experts at {bits}; {size_text(layout.index.total_bytes)} in all.")
         return layout
@@ -142,12 +142,16 @@ def _sound_index(source: Source, progress: Progress) -> ModelIndex:
     return index
 
 
-def _layout_of(model: Model, plan: Plan) -> OutputLayout:
+def _layout_of(model: Model, plan: Plan, effort: Effort) -> OutputLayout:
     """Experts are stored singly, with gate and up apart. The others go by the source's modules, which may fuse them."""
     weights, config = model.inventory.weights, model.checkpoint.config
     roles = [role for role in model.architecture.shapes() if role.kind is Kind.EXPERT]
     schemes = {role: planned_scheme(plan, role) for role in roles + [r for r in weights if r.kind in DENSE_KINDS]}
-    quantized = {role: Matrix(model.module_name(role), scheme) for role, scheme in schemes.items() if scheme != PLAIN}
+    quantized = {
+        role: Matrix(model.module_name(role), replace(scheme, format=scheme.format.at_effort(effort)))
+        for role, scheme in schemes.items()
+        if scheme != PLAIN
+    }
 
     def entries() -> Iterator[tuple[int | None, str, Entry]]:
         """Yield each tensor's layer, name and entry. One that is not packed keeps its values."""

@@ -68,7 +68,7 @@ def test_converts_without_loss_and_stock_loaders_refuse_it(trained, tuned, tmp_p
     native = runs.convert(run.folder, tmp_path / "native")
     for each in (run, native):
         section = each.json("config.json")["quantization_config"]
-        assert (section["quant_method"], section["trellis_codebook"]) == ("autoround_mixed", "octagon14")
+        assert (section["quant_method"], section["trellis_codebook"]) == ("autoround_mixed", "octagon12")
         with pytest.raises(ValueError, match="m3q convert --target bf16"):
             AutoModelForCausalLM.from_pretrained(each.folder)
     runs.verify(native.folder, "--source", run.folder)

@@ -16,6 +16,7 @@ from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, RI
 from m3q.formats.trellis.weight import HADAMARD_SIZE, TrellisWeight
 
 CODEBOOK_KEY = "trellis_codebook"  # in `quantization_config`
+_CODEBOOK_BY_EFFORT = {"rtn": "octagon12", "fast": "octagon12", "standard": DEFAULT_CODEBOOK, "best": "octagon16"}
 # The default codebook's squared error on Gaussians of variance one, for each of `BIT_WIDTHS`.
 _GAUSSIAN_ERRORS = (0.1447, 0.0738, 0.0378, 0.0195, 0.0102, 0.0054, 0.00009)
 _TYPICAL_SUM = 110 * HADAMARD_SIZE**0.5  # of a Hadamard block's integers: a weight is about this times its two scales
@@ -86,6 +87,9 @@ class Trellis(Format):
 
     def axes(self, suffix: str) -> tuple[int | None, int | None]:
         return {"row_scales": (0, None), "column_scales": (None, 0)}.get(suffix, (0, 1))
+
+    def at_effort(self, effort: str) -> "Trellis":
+        return Trellis(_CODEBOOK_BY_EFFORT[effort])
 
     def round_to_nearest(self, weight: torch.Tensor, scheme: Scheme, kernels: ModuleType | None = None) -> Quantized:
         """The nearest rings shrink a row by their squared error, which adds up where noise would cancel. Undo that."""
