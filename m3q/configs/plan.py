@@ -11,9 +11,10 @@ from m3q.configs.stored import StoredFormat
 PLAN_FORMAT = StoredFormat("m3q-plan", 1)
 FORMAT_KEY = "expert_format"  # in stored files, where "format" names the kind of file
 DEFAULT_FORMAT = "int"
-BIT_WIDTHS = (2, 3, 4, 8)  # of that format
+BIT_WIDTHS = (2, 3, 4, 8)  # of routed experts in that format
+INTEGER_BIT_WIDTHS = (2, 3, 4, 5, 6, 8)  # of any other matrix in it
 UNQUANTIZED = 16
-DENSE_BIT_WIDTHS = (*BIT_WIDTHS, UNQUANTIZED)
+DENSE_BIT_WIDTHS = (*INTEGER_BIT_WIDTHS, UNQUANTIZED)
 GROUP_SIZES = (32, 64, 128)
 
 

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from m3q.configs.plan import BIT_WIDTHS
+from m3q.configs.plan import BIT_WIDTHS, INTEGER_BIT_WIDTHS
 from m3q.formats import bitstream
 from m3q.formats.base import SAMPLED_ROWS, Format, Parts, Scheme, Shape, Specs
 from m3q.formats.quantizer import FusedQuantizer, Quantizer
@@ -113,6 +113,7 @@ class IntegerFormat(Format):
     """What the packings of these integers share. They hold the same words and scales, one the other's transpose."""
 
     bit_widths = BIT_WIDTHS
+    dense_bit_widths = INTEGER_BIT_WIDTHS  # of a matrix that is not a routed expert's
     is_transposed = False  # whether its parts are [in, out]
     is_source = False  # no model is published so, and its original is better to start from
 
@@ -122,7 +123,7 @@ class IntegerFormat(Format):
     def scheme_of(self, shape: Shape, specs: Specs) -> Scheme:
         found = (specs.get(suffix) for suffix in self.suffixes[:2])
         words, groups = (spec.shape[0 if self.is_transposed else -1] if spec and spec.shape else 1 for spec in found)
-        bits = min(self.bit_widths, key=lambda width: abs(shape[-1] * width - words * 32))
+        bits = min(self.dense_bit_widths, key=lambda width: abs(shape[-1] * width - words * 32))
         return Scheme(self, bits, shape[-1] // (groups if groups and not shape[-1] % groups else 1))
 
     def words(self, parts: Parts) -> torch.Tensor:
@@ -179,14 +180,20 @@ class IntegerFormat(Format):
         parts.append(self.constant_part(shape, scheme))
         return {suffix: part.contiguous() for suffix, part in zip(self.suffixes, parts, strict=False)}
 
-    def expected_errors(self, weight: torch.Tensor, sensitivity: torch.Tensor, kernels: ModuleType) -> torch.Tensor:
+    def expected_errors(
+        self,
+        weight: torch.Tensor,
+        sensitivity: torch.Tensor,
+        kernels: ModuleType,
+        bit_widths: Sequence[int] = BIT_WIDTHS,
+    ) -> torch.Tensor:
         """A group's noise grows with its peak. A sample of rows gives the factor for each width."""
         groups = weight.unflatten(1, (sensitivity.shape[1], -1))
         peaks = signed_peak(groups).float()
         stride = max(len(weight) // SAMPLED_ROWS, 1)
         sample = groups[::stride] / storable(peaks[::stride]).unsqueeze(-1)
-        sample = sample.permute(1, 2, 0).expand(len(self.bit_widths), -1, -1, -1).contiguous()
-        half, even = half_ranges(self.bit_widths, weight.device), torch.ones(sample.shape[:3], device=weight.device)
+        sample = sample.permute(1, 2, 0).expand(len(bit_widths), -1, -1, -1).contiguous()
+        half, even = half_ranges(bit_widths, weight.device), torch.ones(sample.shape[:3], device=weight.device)
         scales = best_scales(sample, even, half, _CANDIDATES_FOR_COSTS, kernels).unsqueeze(2)
         errors = sample - nearest_codes(sample / scales, half.view(-1, 1, 1, 1)) * scales
         return errors.square().mean((1, 2, 3)) * (sensitivity * peaks.square()).sum()

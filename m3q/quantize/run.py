@@ -15,7 +15,7 @@ from m3q.checkpoint.work import WorkFolder
 from m3q.checkpoint.writer import Entry
 from m3q.configs.manifest import MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.measurement import Measurement
-from m3q.configs.plan import DEFAULT_FORMAT, PLAN_FORMAT, Plan, format_entry
+from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, PLAN_FORMAT, Plan, format_entry
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED, transformers_reads, with_quantization
 from m3q.configs.recipe import Effort, Recipe
@@ -169,7 +169,8 @@ def _layout_of(model: Model, plan: Plan, effort: Effort) -> OutputLayout:
     layers_prefix = model.module_name(Role(Kind.NORM, "input", 0)).partition(".0.")[0]
     # AutoRound's own name is kept only where a stock loader gains by it.
     is_standard = plan.format == DEFAULT_FORMAT
-    is_read = is_standard and transformers_reads(config.get("model_type"), {"quant_method": AUTO_ROUND})
+    is_usual = all(matrix.scheme.bits in BIT_WIDTHS for matrix in quantized.values())
+    is_read = is_standard and is_usual and transformers_reads(config.get("model_type"), {"quant_method": AUTO_ROUND})
     section = auto_round_config(AUTO_ROUND if is_read else MIXED, declared | dict(quantized.values()), layers_prefix)
     kind = "integers in AutoRound's packing" if is_standard else format_named(plan.format).name
     return OutputLayout(

@@ -14,7 +14,7 @@ from m3q.models.roles import GATE_UP
 
 # Squared error relative to the squared weights, by bit width. Error feedback raises it to about half of these on
 # purpose; a misplaced matrix or a doubled scale gives 1 or more.
-LARGEST_ERROR = {2: 0.8, 3: 0.4, 4: 0.15, 8: 0.02}
+LARGEST_ERROR = {2: 0.8, 3: 0.4, 4: 0.15, 5: 0.08, 6: 0.04, 8: 0.02}
 _ABOVE_PLAIN_ROUNDING, _BELOW_MISPLACED = 1.05, 0.95
 _TUNER_MARGIN = 0.98  # the tuner may hold the source in BF16
 _PIECE = 1 << 22

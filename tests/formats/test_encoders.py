@@ -6,7 +6,7 @@ from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 
-from m3q.configs.plan import BIT_WIDTHS
+from m3q.configs.plan import INTEGER_BIT_WIDTHS
 from m3q.formats import fp4, mxfp4, nvfp4
 from m3q.formats.fp8 import Mxfp8
 from m3q.formats.pack_quantized import PackQuantized
@@ -62,7 +62,7 @@ def test_mxfp8_clips_nothing_and_rounds_its_own_values_to_themselves(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("bits", BIT_WIDTHS)
+@pytest.mark.parametrize("bits", INTEGER_BIT_WIDTHS)
 def test_pack_quantized_reads_what_compressed_tensors_packs(bits, seed):
     torch.manual_seed(seed)
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (3, 32 * (seed + 1)), dtype=torch.int8)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from m3q.configs.plan import BIT_WIDTHS, GROUP_SIZES
+from m3q.configs.plan import GROUP_SIZES, INTEGER_BIT_WIDTHS
 from m3q.formats import gptq
 from m3q.formats.base import TensorSpec
 from m3q.formats.integer import round_to_nearest
@@ -16,7 +16,7 @@ def random_weight(seed):
 
 
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
-@pytest.mark.parametrize("bits", BIT_WIDTHS)
+@pytest.mark.parametrize("bits", INTEGER_BIT_WIDTHS)
 def test_plain_rounding_packs_to_the_bytes_that_auto_round_writes(bits, group_size):
     pytest.importorskip("auto_round")
     from auto_round.data_type.int import quant_tensor_sym
@@ -35,7 +35,7 @@ def test_plain_rounding_packs_to_the_bytes_that_auto_round_writes(bits, group_si
         assert tensor.numpy().tobytes() == getattr(theirs, suffix).contiguous().numpy().tobytes(), suffix
 
 
-@pytest.mark.parametrize("bits", BIT_WIDTHS)
+@pytest.mark.parametrize("bits", INTEGER_BIT_WIDTHS)
 def test_packed_weight_has_the_announced_layout_and_decodes_exactly(bits):
     scheme = INT.scheme(bits, 64)
     weight = round_to_nearest(random_weight(bits), scheme)

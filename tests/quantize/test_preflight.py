@@ -29,7 +29,7 @@ def refusal(source, output, *flags, **options):
         ("--bits", "nan"),
         ("--bits", "9"),
         ("--bits", "three"),
-        ("--dense-bits", "5"),
+        ("--dense-bits", "7"),
         ("--group-size", "100"),
         ("--samples", "0"),
         ("--seq-len", "-1"),
