@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from m3q.formats.trellis.code import CODEBOOKS, RING_WEIGHTS, Code, project
+from m3q.formats.trellis.code import CODEBOOKS, RING_ROWS, RING_WEIGHTS, Code, project
 from m3q.kernels.trellis_search import cuda_search
 
 POPULATION, PARENTS = 512, 24
@@ -19,7 +19,8 @@ def squared_errors(codes: Sequence[Code], rings: int) -> list[float]:
     weights = torch.randn(rings, RING_WEIGHTS, device="cuda")
     deviations = weights.new_tensor([code.deviation for code in codes]).view(-1, 1, 1)
     multipliers = torch.tensor([code.multiplier for code in codes], device="cuda").view(-1, 1, 1)
-    windows = cuda_search((weights * deviations)[None], codes)[0]
+    targets = (weights * deviations)[None]
+    windows = cuda_search(targets, torch.zeros_like(targets[..., :RING_ROWS]), codes)[0]
     return (project(windows * multipliers).flatten(2) / deviations - weights).square().mean((1, 2)).tolist()
 
 

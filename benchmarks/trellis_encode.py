@@ -8,7 +8,15 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.timing import ceilings, seconds
-from m3q.formats.trellis.code import CODEBOOKS, DEFAULT_CODEBOOK, RING_STEPS, RING_WEIGHTS, SEAM_STEPS
+from m3q.formats.trellis.code import (
+    CODEBOOKS,
+    DEFAULT_CODEBOOK,
+    MOST_DOUBLINGS,
+    RING_ROWS,
+    RING_STEPS,
+    RING_WEIGHTS,
+    SEAM_STEPS,
+)
 from m3q.formats.trellis.encode import quantize
 from m3q.kernels.trellis_search import cuda_search
 
@@ -22,7 +30,8 @@ def search_rates(codebook: str) -> None:
     flops, _ = ceilings()
     for code in CODEBOOKS[codebook]:
         targets = torch.randn(1, 1, RINGS, RING_WEIGHTS, device="cuda") * code.deviation
-        took = seconds(lambda: cuda_search(targets, [code]))  # noqa: B023
+        doublings = torch.randint_like(targets[..., :RING_ROWS], MOST_DOUBLINGS + 1, dtype=torch.int32)
+        took = seconds(lambda: cuda_search(targets, doublings, [code]))  # noqa: B023
         candidates = RINGS * (RING_STEPS + 2 * SEAM_STEPS) * 2**code.window_bits / took
         report = {"bits": code.bits, "g_weights_s": round(targets.numel() / took / 1e9, 2)}
         report |= {"t_candidates_s": round(candidates / 1e12, 1), "tensor_share": round(16 * candidates / flops, 2)}

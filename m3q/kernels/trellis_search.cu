@@ -1,14 +1,15 @@
 // The Viterbi search of `formats/trellis/viterbi.py`, with the same results. It needs SM80.
 //
 // A block searches 16 rings at once. An m16n8k8 product gives the costs of 8 windows for all of them: the rings'
-// (-2x, -2y, 1, 256) times the windows' terms (a, b, (a² + b²) % 256, (a² + b²) / 256), added to the costs of the
-// windows' origins. All are integers that the types hold exactly. That leaves only the minimum to compute.
+// (-2x, -2y, 1, 256), scaled by their row's weight w, times the windows' terms (a, b, (a² + b²) % 256, (a² + b²) / 256),
+// added to the costs of the windows' origins. All are integers that the types hold exactly, unless a ring is mostly
+// out of range. That leaves only the minimum to compute.
 // The caller defines THREADS, BLOCKS, SEAM_STEPS and LARGEST_TARGET.
 
 #include "numbers.cuh"
 #include "trellis_code.cuh"
 
-constexpr int RINGS = 16, STEPS = 64, WARPS = THREADS / 32;
+constexpr int RINGS = 16, ROWS = 4, STEPS = 64, WARPS = THREADS / 32;
 constexpr float UNREACHABLE = 1e30f;
 
 struct Code {
@@ -20,11 +21,12 @@ struct Code {
 };
 
 struct Target {
-    u32 operand;    // (-2x, -2y) in F16
-    float squared;  // x² + y², which the products leave out, and which is added to the costs before its step
+    u32 operand;    // w (-2x, -2y) in F16
+    float squared;  // w (x² + y²), which the products leave out, and which is added to the costs before its step
 };
 
 __shared__ Target targets[STEPS][RINGS + 1];
+__shared__ u32 units[ROWS][RINGS];  // w (1, 256) in F16
 __shared__ int ends[RINGS], partial[WARPS][16][32];
 
 // Costs are not negative, so they compare as integers, for which SM90 has a minimum of three.
@@ -43,7 +45,7 @@ INLINE void advance(const Code& code, const uint4* terms, float* costs, int step
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, quarter = lane % 4, ring = lane / 4;
     u32 rings[2][2];  // a register of terms holds two sets of windows, and zeros here select one
     UNROLL for (int i = 0; i < 2; i++) {
-        const u32 own = lane % 2 ? twice(1) & 0xffff | twice(256) << 16 : targets[step][ring + 8 * i].operand;
+        const u32 own = lane % 2 ? units[step % ROWS][ring + 8 * i] : targets[step][ring + 8 * i].operand;
         rings[0][i] = quarter < 2 ? own : 0, rings[1][i] = quarter < 2 ? 0 : own;
     }
     // Where there are fewer jobs than warps, several warps share a job's origins.
@@ -101,11 +103,11 @@ INLINE int step_back(const Code& code, const float* costs, int step, int state) 
         for (int i = 32 * threadIdx.x; i < size; i += 32 * THREADS)
             asm volatile("prefetch.global.L2 [%0];" ::"l"(costs - 2 * size + i));
     const u32 operand = targets[step][ring].operand;
-    const int x = widened(operand), y = widened(operand >> 16);
+    const int x = widened(operand), y = widened(operand >> 16), w = widened(units[step % ROWS][ring]);
     return first + cheapest(1 << code.step_bits, [&](int index) {
         const u32 hash = (first + index) * code.multiplier;
         const int a = project(hash, 0), b = project(hash, 1);
-        return costs[(first + index & code.states() - 1) * RINGS + ring] + (a * (a + x) + b * (b + y));
+        return costs[(first + index & code.states() - 1) * RINGS + ring] + (a * (w * a + x) + b * (w * b + y));
     });
 }
 
@@ -116,8 +118,8 @@ INLINE float on_grid(float value) {
 // `all_targets` is `[lists][ring_count][128]`, and list n has code n % batch. Each block has its own `[STEPS + 1]`
 // `[most_states][RINGS]` of `scratch`: all costs are kept, so the way back needs no pointers.
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void search(
-    const float2* all_targets, int lists, int ring_count, const Code* codes, int batch, const uint4* all_terms,
-    float* scratch, int most_states, int* all_windows) {
+    const float2* all_targets, const int* all_doublings, int lists, int ring_count, const Code* codes, int batch,
+    const uint4* all_terms, float* scratch, int most_states, int* all_windows) {
     const int groups = (ring_count + RINGS - 1) / RINGS, ring = threadIdx.x / TEAM;
     float* const costs = scratch + (long long)blockIdx.x * (STEPS + 1) * most_states * RINGS;
     for (int group = blockIdx.x; group < lists * groups; group += gridDim.x) {
@@ -131,7 +133,9 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void search(
         for (int i = threadIdx.x; i < RINGS * STEPS; i += THREADS) {
             const float2 given = i < count * STEPS ? all_targets[start + i] : make_float2(0, 0);
             const float x = on_grid(given.x), y = on_grid(given.y);
-            targets[i % STEPS][i / STEPS] = {pair(-2 * x, -2 * y), x * x + y * y};
+            const float w = i < count * STEPS ? 1 << all_doublings[(start + i) / STEPS * ROWS + i % ROWS] : 1;
+            targets[i % STEPS][i / STEPS] = {pair(-2 * w * x, -2 * w * y), w * (x * x + y * y)};
+            if (i % STEPS < ROWS) units[i % STEPS][i / STEPS] = pair(w, 256 * w);
             auto octet = [](float value) { return min(max((int)value, -128), 127) & 0xff; };
             if (code.step_bits == ESCAPE_STEP && i < count * STEPS) windows[i] = octet(x) | octet(y) << 8;
         }

@@ -14,7 +14,7 @@ _RINGS_PER_BLOCK = 16
 _SCRATCH_BYTES = 2**30
 
 
-def cuda_search(targets: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
+def cuda_search(targets: torch.Tensor, doublings: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
     """A `Search`, as `formats/trellis/viterbi.py` defines it. All bit widths take one launch."""
     entries, terms = _tables(tuple(codes), targets.device)
     lists, rings = targets.shape[:2].numel(), targets.shape[2]
@@ -23,7 +23,8 @@ def cuda_search(targets: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
     blocks = min(lists * -(-rings // _RINGS_PER_BLOCK), _SCRATCH_BYTES // (4 * costs_per_block))
     scratch = targets.new_empty(blocks, costs_per_block)
     windows = targets.new_empty(*targets.shape[:-1], RING_STEPS, dtype=torch.int32)
-    arguments = targets.contiguous(), lists, rings, entries, len(codes), terms, scratch, most_states, windows
+    given = targets.contiguous(), doublings.int().contiguous()
+    arguments = *given, lists, rings, entries, len(codes), terms, scratch, most_states, windows
     with torch.cuda.device(targets.device):
         kernels = library("trellis_search.cu", targets.device, torch.float16, **DEFINES)
         kernels.launch("search", (blocks, 1), DEFINES["THREADS"], *arguments)

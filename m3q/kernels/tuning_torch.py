@@ -18,16 +18,16 @@ SWEEP_COLUMNS = 32
 round_to_fp4 = fp4.round_to_nearest
 
 
-def search_rings(targets: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
+def search_rings(targets: torch.Tensor, doublings: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
     """The trellis's Viterbi search, on the targets' device. It needs neither Triton nor a compiler."""
     # Imported late: only Linux has CUDA's bindings, and no other format needs numba.
     if targets.is_cuda:
         from m3q.kernels.trellis_search import cuda_search
 
-        return cuda_search(targets, codes)
+        return cuda_search(targets, doublings, codes)
     from m3q.formats.trellis.viterbi import cpu_search
 
-    return cpu_search(targets, codes)
+    return cpu_search(targets, doublings, codes)
 
 
 def search_scales(

@@ -12,7 +12,16 @@ from m3q.errors import InputError
 from m3q.formats.integer import round_to_nearest
 from m3q.formats.quantizer import block_ldl
 from m3q.formats.table import INT, format_named
-from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, DEFAULT_CODEBOOK, code_for, codewords, pack, unpack
+from m3q.formats.trellis.code import (
+    BIT_WIDTHS,
+    CODEBOOKS,
+    DEFAULT_CODEBOOK,
+    MOST_DOUBLINGS,
+    code_for,
+    codewords,
+    pack,
+    unpack,
+)
 from m3q.formats.trellis.encode import quantize
 from m3q.formats.trellis.viterbi import cpu_search, reference_search
 from m3q.formats.trellis.weight import TrellisWeight, layout
@@ -88,21 +97,40 @@ def test_shards_decode_to_their_part_of_the_matrix_and_bad_cuts_are_refused():
             weight.shard(rows, columns)
 
 
-def test_fast_search_finds_the_reference_rings_and_they_close():
-    codes = [code_for(DEFAULT_CODEBOOK, bits) for bits in BIT_WIDTHS]
-    targets = torch.randn(1, len(codes), 3, 128) * torch.tensor([code.deviation for code in codes]).view(-1, 1, 1)
+def searched(codes, rings, lists=1):
+    """Targets, among them zeros and wild ones, and their rows' doublings."""
+    deviations = torch.tensor([code.deviation for code in codes]).view(-1, 1, 1)
+    targets = torch.randn(lists, len(codes), rings, 128) * deviations
     targets[0, :, 0], targets[0, :, 1, :3] = 0, torch.tensor([1e9, torch.nan, -torch.inf])
-    windows = cpu_search(targets, codes)
-    assert torch.equal(windows, reference_search(targets, codes))
+    return targets, torch.randint(MOST_DOUBLINGS + 1, (lists, len(codes), rings, 4), dtype=torch.int32)
+
+
+def test_fast_search_finds_the_reference_rings():
+    codes = [code_for(DEFAULT_CODEBOOK, bits) for bits in BIT_WIDTHS]
+    given = searched(codes, 3)
+    assert torch.equal(cpu_search(*given, codes), reference_search(*given, codes))
+
+
+@pytest.mark.parametrize("loudness", [1, 3, 100])
+def test_rings_close_however_far_their_targets_are(loudness):
+    codes = [code_for(QUICK, bits) for bits in BIT_WIDTHS]
+    targets, doublings = searched(codes, 64)
+    windows = cpu_search(loudness * targets, doublings, codes)
     assert all(torch.equal(unpack(pack(own, code), code), own) for own, code in zip(windows[0], codes, strict=True))
 
 
 def test_threads_share_the_search_without_changing_it(monkeypatch):
     codes = [code_for(QUICK, 3)]
-    targets = torch.randn(1, 1, 70, 128) * codes[0].deviation
-    alone = cpu_search(targets, codes)
+    given = searched(codes, 70)
+    alone = cpu_search(*given, codes)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    assert torch.equal(cpu_search(targets, codes), alone)
+    assert torch.equal(cpu_search(*given, codes), alone)
+
+
+def test_rows_that_matter_more_get_more_of_their_rings_bits():
+    weight, outputs = torch.randn(64, 256), torch.randn(64).exp().diag()
+    blind, knowing = (proxy_loss(rounded(weight, outputs=given), weight, None, outputs) for given in ([], [outputs]))
+    assert knowing < 0.85 * blind
 
 
 def test_squared_error_on_gaussian_weights_at_every_width():

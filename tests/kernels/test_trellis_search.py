@@ -6,6 +6,7 @@ import torch
 from m3q.formats.trellis.code import BIT_WIDTHS, CODEBOOKS, code_for
 from m3q.formats.trellis.encode import quantize
 from m3q.formats.trellis.viterbi import cpu_search
+from tests.formats.test_trellis import searched
 
 pytest.importorskip("cuda.bindings")
 
@@ -18,13 +19,12 @@ pytestmark = pytest.mark.gpu
 def test_all_widths_in_one_launch_match_the_cpu(codebook, monkeypatch):
     torch.manual_seed(0)
     codes = [code_for(codebook, bits) for bits in BIT_WIDTHS]
-    targets = torch.randn(2, len(codes), 21, 128) * torch.tensor([code.deviation for code in codes]).view(-1, 1, 1)
-    targets[0, :, 0], targets[0, :, 1, :3] = 0, torch.tensor([1e9, torch.nan, -torch.inf])
-    expected = cpu_search(targets, codes)
-    assert torch.equal(cuda_search(targets.cuda(), codes).cpu(), expected)
+    targets, doublings = searched(codes, 21, lists=2)
+    expected = cpu_search(targets, doublings, codes)
+    assert torch.equal(cuda_search(targets.cuda(), doublings.cuda(), codes).cpu(), expected)
     # With little scratch memory, each block takes several groups of rings in turn.
     monkeypatch.setattr("m3q.kernels.trellis_search._SCRATCH_BYTES", 2**25)
-    assert torch.equal(cuda_search(targets.cuda(), codes).cpu(), expected)
+    assert torch.equal(cuda_search(targets.cuda(), doublings.cuda(), codes).cpu(), expected)
 
 
 def test_ldlq_on_a_gpu_loses_what_it_does_on_a_cpu():

@@ -18,7 +18,8 @@ OCTAGON = ((1, 0, 1, -1), (0, 1, 1, 1))
 _FIRST_TWO = ((1, 0, 0, 0), (0, 1, 0, 0))
 # What every implementation of the search shares. Decoding needs neither.
 SEAM_STEPS = 12  # searched on each side of a ring's seam, to choose the state there
-LARGEST_TARGET = 511  # past every codeword, and small enough that all costs are exact in F32
+LARGEST_TARGET = 383  # the codewords' own reach
+MOST_DOUBLINGS = 3  # of a row's weight in its ring. Powers of two keep the costs exact in F16 operands
 
 
 @dataclass(frozen=True)

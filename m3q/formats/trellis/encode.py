@@ -15,6 +15,7 @@ from m3q.errors import InputError
 from m3q.formats.quantizer import block_ldl
 from m3q.formats.trellis.code import (
     DEFAULT_CODEBOOK,
+    MOST_DOUBLINGS,
     RING_COLUMNS,
     RING_ROWS,
     RING_STEPS,
@@ -83,11 +84,13 @@ def quantize(
         values[:, member] = rotated[:, order].view(-1, height, columns)
         orders.append(order)
     row_factors = values.new_empty(len(values), batch, height, rows * bool(output_hessians))
+    sensitivities = values.new_zeros(len(values), batch, height)
     for member, hessian in enumerate(output_hessians):
+        sensitivities[:, member :: len(output_hessians)] = hessian.diagonal().view(-1, 1, height)
         factor = block_ldl(hessian.float(), height).T.unflatten(0, (-1, 1, height))
         row_factors[:, member :: len(output_hessians)] = factor
 
-    windows, row_scales = _ldlq(values, column_factors, row_factors, codes, search)
+    windows, row_scales = _ldlq(values, column_factors, row_factors, sensitivities, codes, search)
     quantized = []
     for member, code in enumerate(codes):
         rings = pack(windows[:, member].flatten(0, 1), code)[:, orders[member].argsort()].flatten(1, 2)
@@ -133,10 +136,21 @@ def _row_variances(values: torch.Tensor) -> torch.Tensor:
     return torch.maximum(blocks.mean(-1), blocks.amax(-1) / _LOUDEST_BLOCK**2)
 
 
+def _doublings(losses: torch.Tensor) -> torch.Tensor:
+    """The weights of each ring's rows, as powers of two, from what an equal relative error would cost in each.
+
+    The search then spends more of the ring's bits on the rows that matter, as a rotation of the outputs would.
+    """
+    losses = losses.unflatten(-1, (-1, RING_ROWS)).clamp_min(_TINY)
+    halvings = (losses.amax(-1, keepdim=True) / losses).log2().round().nan_to_num().clamp(0, MOST_DOUBLINGS).int()
+    return halvings.amax(-1, keepdim=True) - halvings
+
+
 def _ldlq(
     values: torch.Tensor,
     column_factors: torch.Tensor,
     row_factors: torch.Tensor,
+    sensitivities: torch.Tensor,
     codes: Sequence[Code],
     search: Search,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -145,6 +159,7 @@ def _ldlq(
     values          [row blocks, batch, height, in]
     column_factors  [column blocks from the last, batch, 128, in or 0]: (U - I)ᵀ
     row_factors     [row blocks, batch, height, out or 0]: (V - I)ᵀ
+    sensitivities   [row blocks, batch, height]: the diagonal of G, or zeros
     In these layouts, the tiles of an anti-diagonal are a slice of each tensor. It returns the windows,
     `[row blocks, batch, height / 4, column blocks, 4, 64]`, and the scales, `[row blocks, batch, height, 1]`.
     """
@@ -157,6 +172,7 @@ def _ldlq(
     deviations = values.new_tensor([code.deviation for code in codes]).view(-1, 1)
 
     variances, scales = _row_variances(values), values.new_empty(row_blocks, batch, height, 1)
+    doublings = _doublings(sensitivities * variances)
     ring_grid = row_blocks, batch, height // RING_ROWS, column_blocks, _RINGS_ACROSS_BLOCK
     windows = torch.empty(*ring_grid, RING_STEPS, dtype=torch.int16, device=device)
     # E U, with its column blocks from the last.
@@ -194,7 +210,7 @@ def _ldlq(
             wanted = targets[..., strip]
             if feeds_columns and start:
                 wanted = wanted + tiles[..., :start] @ inner[..., strip, :start].mT
-            found.append(search(into_rings(wanted * inverse_scales).squeeze(-2), codes))
+            found.append(search(into_rings(wanted * inverse_scales).squeeze(-2), doublings[here], codes))
             rounded = from_rings(codewords[found[-1] + table_starts].view(*found[-1].shape[:-1], 1, RING_WEIGHTS))
             tiles[..., strip].addcmul_(rounded, scales[here], value=-1)
 

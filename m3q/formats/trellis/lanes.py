@@ -12,8 +12,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
-# A cost stands above the choice of window that gave it, so one minimum finds both. Scaled coordinates make the room.
-COORDINATE_FACTOR, CHOICE_MASK = 16, 255
+CHOICE_BITS = 8  # a cost stands above the choice of window that gave it, so that one minimum finds both
+CHOICE_MASK = 2**CHOICE_BITS - 1
+# A step adds under 1.75e9. From these costs it neither overflows, nor makes a reachable state look unreachable.
+_DEAREST, UNREACHABLE = 44 << 24, 150 << 24
 _UNROLLED = 8  # the fewest windows that lead to a state
 _COSTS, _PAIRS = ir.VectorType(ir.IntType(32), LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 
@@ -43,14 +45,16 @@ class _Lanes:
         x, y = (builder.shuffle_vector(squares, squares, _COSTS([*range(n, 2 * LANES, 2)])) for n in (0, 1))
         return builder.add(x, y)
 
+    def lesser(self, left: Any, right: Any) -> Any:
+        return self.builder.select(self.builder.icmp_unsigned("<", left, right), left, right)
+
     def least(self, count: Any, cost: Callable[[Any], Any]) -> Any:
         """The least `cost(n)` for `n` below `count`, which is a multiple of `_UNROLLED`."""
         builder, index = self.builder, count.type
         least = cgutils.alloca_once_value(builder, _COSTS([-1] * LANES))
         with cgutils.for_range_slice(builder, index(0), count, index(_UNROLLED)) as (start, _):
             for offset in range(_UNROLLED):
-                own, known = cost(builder.add(start, index(offset))), builder.load(least)
-                builder.store(builder.select(builder.icmp_unsigned("<", own, known), own, known), least)
+                builder.store(self.lesser(cost(builder.add(start, index(offset))), builder.load(least)), least)
         return builder.load(least)
 
     def without_choice(self, costs: Any) -> Any:
@@ -85,11 +89,13 @@ def least_row(_: Any, target: Any, row: Any, costs: Any, count: Any) -> Any:
 
 @intrinsic
 def tag(_: Any, origins: Any, choice: Any, costs: Any, state: Any, floor: Any) -> Any:
-    """Set `origins[choice]` to `costs[state] - origins[floor]`, with `choice` below it."""
+    """Set `origins[choice]` to `costs[state] - origins[floor]`, capped, with `choice` below it."""
 
     def write(lanes: _Lanes, origins: Any, choice: Any, costs: Any, state: Any, floor: Any) -> None:
-        builder = lanes.builder
-        cost = builder.sub(lanes.without_choice(lanes.load(costs, state)), lanes.load(origins, floor))
+        builder, own = lanes.builder, lanes.without_choice(lanes.load(costs, state))
+        dearest, unreachable = _COSTS([_DEAREST] * LANES), _COSTS([UNREACHABLE] * LANES)
+        cost = lanes.lesser(builder.sub(own, lanes.load(origins, floor)), dearest)
+        cost = builder.select(builder.icmp_unsigned("<", own, unreachable), cost, unreachable)
         lanes.store(origins, choice, builder.or_(cost, lanes.repeated(builder.trunc(choice, _COSTS.element))))
 
     return _inlined(write, origins, choice, costs, state, floor)
@@ -97,16 +103,16 @@ def tag(_: Any, origins: Any, choice: Any, costs: Any, state: Any, floor: Any) -
 
 @intrinsic
 def relax(_: Any, costs: Any, state: Any, origins: Any, codewords: Any, first: Any, count: Any, targets: Any) -> Any:
-    """Set `costs[state]` to the least `origins[n] + |codewords[first + n] - targets|²`, for `n` below `count`."""
+    """Set `costs[state]` to the least `origins[n] + (|codewords[first + n] - targets[0]|² << targets[1])`."""
 
     def write(
         lanes: _Lanes, costs: Any, state: Any, origins: Any, codewords: Any, first: Any, count: Any, targets: Any
     ) -> None:
-        builder, point = lanes.builder, lanes.load(targets, count.type(0))
+        builder, (point, shifts) = lanes.builder, (lanes.load(targets, count.type(row)) for row in (0, 1))
 
         def cost(n: Any) -> Any:
             codeword = lanes.repeated(builder.load(builder.gep(codewords, [builder.add(first, n)])))
-            return builder.add(lanes.load(origins, n), lanes.squared_distance(codeword, point))
+            return builder.add(lanes.load(origins, n), builder.shl(lanes.squared_distance(codeword, point), shifts))
 
         lanes.store(costs, state, lanes.least(count, cost))
 

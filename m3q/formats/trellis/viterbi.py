@@ -13,28 +13,43 @@ import numba
 import numpy as np
 import torch
 
-from m3q.formats.trellis.code import LARGEST_TARGET, RING_STEPS, RING_WEIGHTS, SEAM_STEPS, Code, cached_codewords
-from m3q.formats.trellis.lanes import CHOICE_MASK, COORDINATE_FACTOR, LANES, least_row, relax, tag
+from m3q.formats.trellis.code import (
+    LARGEST_TARGET,
+    RING_ROWS,
+    RING_STEPS,
+    RING_WEIGHTS,
+    SEAM_STEPS,
+    Code,
+    cached_codewords,
+)
+from m3q.formats.trellis.lanes import CHOICE_BITS, CHOICE_MASK, LANES, UNREACHABLE, least_row, relax, tag
 
-# From F32 targets `[n, batch, rings, 128]` and a code for each member of the batch, to I32 windows `[..., 64]`.
-Search = Callable[[torch.Tensor, Sequence[Code]], torch.Tensor]
+# From F32 targets `[n, batch, rings, 128]`, I32 doublings `[..., 4]` and a code for each member of the batch, to I32
+# windows `[..., 64]`. The squared error in each of a ring's four rows counts `2^doublings` times.
+Search = Callable[[torch.Tensor, torch.Tensor, Sequence[Code]], torch.Tensor]
 
 _CPU = torch.device("cpu")
-_UNREACHABLE = 2**31  # a step adds under 2²⁹, and any state leads to any other in four, so no cost overflows
 
 
-def reference_search(targets: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
+def reference_search(targets: torch.Tensor, doublings: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
     """The plain `Search` that the fast ones must match."""
-    return _by_code(targets, codes, lambda rings, code: np.stack([_reference_ring(ring, code) for ring in rings]))
+
+    def search(rings: np.ndarray, doublings: np.ndarray, code: Code) -> np.ndarray:
+        return np.stack([_reference_ring(*each, code) for each in zip(rings, doublings, strict=True)])
+
+    return _by_code(targets, doublings, codes, search)
 
 
-def cpu_search(targets: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
+def cpu_search(targets: torch.Tensor, doublings: torch.Tensor, codes: Sequence[Code]) -> torch.Tensor:
     """A vectorised `Search`, on as many threads as torch has."""
-    return _by_code(targets, codes, _compiled_rings)
+    return _by_code(targets, doublings, codes, _compiled_rings)
 
 
 def _by_code(
-    targets: torch.Tensor, codes: Sequence[Code], search: Callable[[np.ndarray, Code], np.ndarray]
+    targets: torch.Tensor,
+    doublings: torch.Tensor,
+    codes: Sequence[Code],
+    search: Callable[[np.ndarray, np.ndarray, Code], np.ndarray],
 ) -> torch.Tensor:
     windows = torch.empty(*targets.shape[:-1], RING_STEPS, dtype=torch.int32)
     for code in set(codes):
@@ -43,21 +58,22 @@ def _by_code(
         if code.is_escape:
             windows[:, members] = rings.clamp(-128, 127).to(torch.int8).view(torch.int16).int() & 0xFFFF
         else:
-            found = search(rings.reshape(-1, RING_WEIGHTS).numpy(), code)
+            own = doublings[:, members].cpu().reshape(-1, RING_ROWS)
+            found = search(rings.reshape(-1, RING_WEIGHTS).numpy(), own.numpy(), code)
             windows[:, members] = torch.from_numpy(found).int().view(*rings.shape[:-1], RING_STEPS)
     return windows.to(targets.device)
 
 
-def _reference_ring(ring: np.ndarray, code: Code) -> np.ndarray:
+def _reference_ring(ring: np.ndarray, doublings: np.ndarray, code: Code) -> np.ndarray:
     pairs, codewords = ring.reshape(-1, 2).astype(np.float64), cached_codewords(code, _CPU).numpy()
     # A window leads from the state in its low bits to the state in its high bits.
     origins = np.arange(len(codewords)) % code.states
 
-    def best_path(pairs: np.ndarray, ends: int | None) -> list[int]:
+    def best_path(steps: range, ends: int | None) -> list[int]:
         costs = np.zeros(code.states) if ends is None else np.where(np.arange(code.states) == ends, 0, np.inf)
         choices = []
-        for first, second in pairs:
-            errors = (codewords[:, 0] - first) ** 2 + (codewords[:, 1] - second) ** 2
+        for step in steps:
+            errors = np.square(codewords - pairs[step]).sum(axis=1) * 2 ** doublings[step % RING_ROWS]
             arriving = (costs[origins] + errors).reshape(code.states, -1)
             costs = arriving.min(axis=1)
             choices.append(arriving.argmin(axis=1))
@@ -67,13 +83,13 @@ def _reference_ring(ring: np.ndarray, code: Code) -> np.ndarray:
             state = path[-1] % code.states
         return path[::-1]
 
-    across_seam = best_path(np.concatenate([pairs[-SEAM_STEPS:], pairs[:SEAM_STEPS]]), None)
-    return np.array(best_path(pairs, across_seam[SEAM_STEPS] % code.states))
+    across_seam = best_path(range(-SEAM_STEPS, SEAM_STEPS), None)
+    return np.array(best_path(range(RING_STEPS), across_seam[SEAM_STEPS] % code.states))
 
 
 def _packed_pairs(values: np.ndarray) -> np.ndarray:
     """From `[..., 2n]` to I32 `[..., n]`, each the two I16 coordinates of a pair."""
-    return (values * COORDINATE_FACTOR).astype(np.int16).view(np.int32)
+    return values.astype(np.int16).view(np.int32)
 
 
 @cache
@@ -81,9 +97,11 @@ def _packed_codewords(code: Code) -> np.ndarray:
     return _packed_pairs(cached_codewords(code, _CPU).numpy().ravel())
 
 
-def _compiled_rings(rings: np.ndarray, code: Code) -> np.ndarray:
-    groups = np.pad(_packed_pairs(rings), ((0, -len(rings) % LANES), (0, 0))).reshape(-1, LANES, RING_STEPS)
-    shares = np.array_split(groups.transpose(0, 2, 1).copy(), min(torch.get_num_threads(), len(groups)))
+def _compiled_rings(rings: np.ndarray, doublings: np.ndarray, code: Code) -> np.ndarray:
+    shifts = np.tile(doublings + CHOICE_BITS, RING_STEPS // RING_ROWS).astype(np.int32)
+    steps = np.pad(np.stack([_packed_pairs(rings), shifts], axis=-1), ((0, -len(rings) % LANES), (0, 0), (0, 0)))
+    groups = steps.reshape(-1, LANES, RING_STEPS, 2).transpose(0, 2, 3, 1).copy()
+    shares = np.array_split(groups, min(torch.get_num_threads(), len(groups)))
     with ThreadPoolExecutor(len(shares)) as pool:
         found = list(pool.map(lambda share: _search_groups(share, _packed_codewords(code), code.step_bits), shares))
     return np.concatenate(found).reshape(-1, RING_STEPS)[: len(rings)]
@@ -94,7 +112,7 @@ _compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 @_compiled
 def _search_groups(groups: np.ndarray, codewords: np.ndarray, step_bits: int) -> np.ndarray:
-    """From pairs `[groups, 64, lanes]` to windows `[groups, lanes, 64]`."""
+    """From each step's pairs and shifts, `[groups, 64, 2, lanes]`, to windows `[groups, lanes, 64]`."""
     costs, origins = _vectors((RING_STEPS + 1) * (len(codewords) >> step_bits)), _vectors((1 << step_bits) + 1)
     costs = costs.reshape(RING_STEPS + 1, -1, LANES)
     windows = np.empty((len(groups), LANES, RING_STEPS), np.int32)
@@ -107,7 +125,7 @@ def _search_groups(groups: np.ndarray, codewords: np.ndarray, step_bits: int) ->
             best = (costs[2 * SEAM_STEPS, :, lane] | CHOICE_MASK).argmin()
             ends[lane] = _trace_back(costs[SEAM_STEPS:], lane, best, windows[group, lane, :SEAM_STEPS], step_bits)
 
-        costs[0] = _UNREACHABLE
+        costs[0] = UNREACHABLE
         for lane in range(LANES):
             costs[0, ends[lane], lane] = 0
         for step in range(RING_STEPS):
