@@ -102,7 +102,7 @@ def _recipe_for_excerpt(target: BudgetTarget, layers: int, scratch: Path) -> Rec
     if target.output.identity.settings["plan"]:
         plan = problem.plan()
         widths = {index: found for index, found in plan.layers.items() if index < layers}
-        pins = {key: bits for key, bits in plan.dense_pins.items() if key[1] < layers}
+        pins = {key: bits for key, bits in plan.dense_pins.items() if (key[1] or 0) < layers}
         replace(plan, layers=widths, dense_pins=pins).save(scratch / "plan.json")
         changes |= {"bits": None, "plan": scratch / "plan.json"}
     if len(windows := target.job.windows):

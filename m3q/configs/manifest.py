@@ -98,6 +98,11 @@ class Manifest:
         return self._all_settings.get(FORMAT_KEY, DEFAULT_FORMAT)
 
     @property
+    def may_have_packed_tables(self) -> bool:
+        """Whether that run could quantize the head and the embedding: only pins and `--dense-bits auto` do."""
+        return bool(self._all_settings.get("plan")) or self._all_settings.get("dense_bits") == "auto"
+
+    @property
     def _all_settings(self) -> dict[str, Any]:
         return {**(self.conversion or {}).get("made_with", {}), **self.settings}
 

@@ -15,9 +15,14 @@ from m3q.configs.plan import (
     BIT_WIDTHS,
     DEFAULT_FORMAT,
     DENSE_BIT_WIDTHS,
+    EMBEDDING,
+    EMBEDDING_BIT_WIDTHS,
     FORMAT_KEY,
+    FUSED_GROUPS,
     GROUP_SIZES,
+    HEAD,
     PLAN_FORMAT,
+    DenseKey,
     LayerWidths,
     choices_text,
 )
@@ -27,7 +32,6 @@ from m3q.errors import InputError
 
 MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
 MAX_PINS = 50_000  # M2 has 31,744 widths to pin
-DENSE_ROLES = ("attention", "shared_expert", "dense_mlp")
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
 _LONGEST_NUMBER = 100  # characters. Python refuses to print a number of thousands.
 _KEYS = ("format", "version", FORMAT_KEY, "bits", "group_size", "dense_bits", "mix", "pins", "layers", "serving")
@@ -51,14 +55,15 @@ class Extent:
     moe_layers: Sequence[int]
     experts: int
     dense_layers: dict[str, Sequence[int]]  # by role
+    tied_head: bool = False
 
 
 class _Pin(NamedTuple):
     """Sets of numbers are bit masks, so that a pin costs no more for covering every expert."""
 
-    part: str  # of the experts, or a dense role
-    layers: int
-    experts: int  # 1 for a dense role
+    part: str  # of the experts; or a fused group, the head or the embedding
+    layers: int  # 1 for the head and the embedding
+    experts: int  # 1 for all but the experts
     bits: float
 
 
@@ -69,7 +74,7 @@ class PlanFile:
     group_size: int | None = None
     dense_bits: int | None = None
     pinned: dict[tuple[int, str, int], float] = field(default_factory=dict)  # by layer, part and expert
-    dense_pins: dict[tuple[str, int], int] = field(default_factory=dict)
+    dense_pins: dict[DenseKey, int] = field(default_factory=dict)
     mix: Mix | None = None
     serving: ServingBudget | None = None
     written_pins: list[Any] = field(default_factory=list)
@@ -112,14 +117,15 @@ class PlanFile:
 
     def _apply(self, pins: Sequence[_Pin], extent: Extent) -> None:
         """Set the pinned bit widths, from the last pin back, so that each is set once."""
-        layers = dict.fromkeys(LayerWidths._fields, extent.moe_layers) | extent.dense_layers
+        layers = dict.fromkeys(LayerWidths._fields, extent.moe_layers) | {HEAD: [0], EMBEDDING: [0]}
+        layers |= {group: numbers for role, numbers in extent.dense_layers.items() for group in FUSED_GROUPS[role]}
         taken = {part: dict.fromkeys(numbers, 0) for part, numbers in layers.items()}
         for pin in reversed(pins):
             for layer, experts in taken[pin.part].items():
                 if pin.layers >> layer & 1 and (new := pin.experts & ~experts):
                     taken[pin.part][layer] |= new
-                    if pin.part in DENSE_ROLES:
-                        self.dense_pins[pin.part, layer] = int(pin.bits)
+                    if pin.part not in LayerWidths._fields:
+                        self.dense_pins[pin.part, None if pin.part in (HEAD, EMBEDDING) else layer] = int(pin.bits)
                     else:
                         self.pinned |= {(layer, pin.part, expert): pin.bits for expert in _members(new)}
 
@@ -131,7 +137,13 @@ class _PinReader:
         self.bit_widths = bit_widths
         self.count, self.experts = extent.experts, _mask(range(extent.experts))
         self.moe_layers = _mask(extent.moe_layers)
-        self.dense_layers = {role: _mask(layers) for role, layers in extent.dense_layers.items() if layers}
+        self.tied_head = extent.tied_head
+        self.dense_layers = {
+            name: _mask(layers)
+            for role, layers in extent.dense_layers.items()
+            for name in (role, *FUSED_GROUPS[role])
+            if layers
+        }
 
     def of_layers(self, key: str, entry: Any, path: str) -> Iterator[_Pin]:
         layers, where = _numbers(key, self.moe_layers, f"{path}: layers"), f"{path}: layer {key:.40}"
@@ -148,7 +160,7 @@ class _PinReader:
 
     def of_pin(self, written: Any, where: str) -> list[_Pin]:
         pin = _fields(written, ("role", "layers", "experts", "bits"), where)
-        role = _named(pin.get("role", "experts"), (*_EXPERT_ROLES, *DENSE_ROLES)) or ""
+        role = _named(pin.get("role", "experts"), (*_EXPERT_ROLES, *self.dense_layers, HEAD, EMBEDDING)) or ""
         if role in _EXPERT_ROLES:
             layers = _numbers(pin.get("layers"), self.moe_layers, f"{where}, layers")
             experts = _numbers(pin.get("experts"), self.experts, f"{where}, experts")
@@ -156,10 +168,16 @@ class _PinReader:
             return [_Pin(part, layers, experts, bits) for part in _EXPERT_ROLES[role]]
         if role in self.dense_layers and "experts" not in pin:
             layers = _numbers(pin.get("layers"), self.dense_layers[role], f"{where}, layers")
-            return [_Pin(role, layers, 1, _choice(pin.get("bits"), DENSE_BIT_WIDTHS, f"{where}, bits"))]
+            bits = _choice(pin.get("bits"), DENSE_BIT_WIDTHS, f"{where}, bits")
+            return [_Pin(group, layers, 1, bits) for group in FUSED_GROUPS.get(role, [role])]
+        if role in (HEAD, EMBEDDING) and not pin.keys() & {"layers", "experts"}:
+            if role == HEAD and self.tied_head:
+                role, where = EMBEDDING, f"{where} (this model's head is its embedding)"
+            choices = EMBEDDING_BIT_WIDTHS if role == EMBEDDING else DENSE_BIT_WIDTHS
+            return [_Pin(role, 1, 1, _choice(pin.get("bits"), choices, f"{where}, bits"))]
         raise InputError(
             f"{where} has the role {pin['role']!r:.40}. Use {', '.join(_EXPERT_ROLES)}; "
-            f'or, with no "experts", {", ".join(self.dense_layers)}.'
+            f'or, with no "experts", {", ".join(self.dense_layers)}; or, with no "layers" either, head or embedding.'
         )
 
 

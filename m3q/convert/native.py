@@ -21,7 +21,7 @@ from m3q.models.dialects.table import refusing_malformed
 from m3q.models.index import ModelIndex, StoredWeight, is_stack, members_of
 from m3q.models.model import Model
 from m3q.models.roles import Role
-from m3q.models.served import served_modules
+from m3q.models.served import embedding_module, served_modules
 from m3q.quantize.output import OutputLayout
 
 _RESTORE = "Restore the checkpoint's own."
@@ -55,7 +55,7 @@ def native_layout(naming: Naming) -> OutputLayout:
 def _fusable_schemes(naming: Naming) -> dict[Role, Scheme]:
     """For each matrix in a format of the plugin's, the smallest scheme that holds it and all that it is fused with."""
     model, own, schemes = naming.model, plugin_formats().values(), dict[Role, Scheme]()
-    for module in served_modules(naming.family, model.architecture):
+    for module in [*served_modules(naming.family, model.architecture), embedding_module(naming.family)]:
         for group in module.groups(with_plugin=True):
             if packed := {role: stored.scheme for role in group if (stored := model.stored(role)).format in own}:
                 first, *_ = found = list(packed.values())

@@ -9,7 +9,7 @@ import torch
 
 from m3q.errors import InputError
 from m3q.formats import bitstream, integer
-from m3q.formats.base import Parts, Sampler, Scheme, Shape, Specs, TensorSpec
+from m3q.formats.base import ALL, Parts, Sampler, Scheme, Shape, Specs, TensorSpec
 from m3q.formats.faults import group_fault
 from m3q.formats.integer import IntegerFormat
 from m3q.formats.pack_quantized import PackQuantized
@@ -22,10 +22,15 @@ ASYMMETRIC_ZEROS = "holds zero points that are not the symmetric one. Quantize s
 REORDERED = "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
 
 
+def _zero_blocks(rows: int) -> int:
+    """`qzeros` holds zero points in whole blocks of 32 rows. A vocabulary may leave the last one part empty."""
+    return -(-rows // 32)
+
+
 def symmetric_zeros(shape: Shape, scheme: Scheme, device: torch.device | None = None, *, less: int = 1) -> torch.Tensor:
     """`qzeros` for the zero point 2^(bits - 1). Version 1 of the format stores each zero point less one."""
     zeros = torch.full((1, 32), 2 ** (scheme.bits - 1) - less, dtype=torch.uint8, device=device)
-    return bitstream.pack(zeros, scheme.bits).repeat(shape[1] // scheme.group_size, shape[0] // 32)
+    return bitstream.pack(zeros, scheme.bits).repeat(shape[1] // scheme.group_size, _zero_blocks(shape[0]))
 
 
 _cached_zeros = lru_cache(maxsize=32)(symmetric_zeros)  # only to compare with
@@ -62,12 +67,18 @@ class Gptq(IntegerFormat):
         groups = columns // scheme.group_size
         return {
             "qweight": TensorSpec("I32", (columns * scheme.bits // 32, rows)),
-            "qzeros": TensorSpec("I32", (groups, rows * scheme.bits // 32)),
+            "qzeros": TensorSpec("I32", (groups, _zero_blocks(rows) * scheme.bits)),
             "scales": TensorSpec("F16", (groups, rows)),
         } | ({"g_idx": TensorSpec("I32", (columns,))} if "g_idx" in found else {})
 
     def axes(self, suffix: str) -> tuple[int | None, int | None]:
         return (None, 0) if suffix == "g_idx" else (1, 0)
+
+    def shard(self, suffix: str, part: torch.Tensor, shape: Shape, rows: slice, columns: slice = ALL) -> torch.Tensor:
+        if suffix == "qzeros":
+            start, stop, _ = rows.indices(shape[0])
+            shape, rows = (_zero_blocks(shape[0]), shape[1]), slice(start // 32, _zero_blocks(stop))
+        return super().shard(suffix, part, shape, rows, columns)
 
     def constant_part(self, shape: Shape, scheme: Scheme) -> torch.Tensor:
         return symmetric_zeros(shape, scheme)
@@ -81,9 +92,9 @@ class Gptq(IntegerFormat):
 
     def decode(self, parts: Parts) -> torch.Tensor:
         scales = parts["scales"].T
-        bits = parts["qzeros"].shape[1] * 32 // len(scales)
+        bits = parts["qzeros"].shape[1] // _zero_blocks(len(scales))
         codes, middle = bitstream.unpack(parts["qweight"].T, bits), 2 ** (bits - 1)
-        zero_points = bitstream.unpack(parts["qzeros"], bits).T.float() + 1
+        zero_points = bitstream.unpack(parts["qzeros"], bits).T[: len(scales)].float() + 1
         if self.is_symmetric is not False and bool((zero_points == middle + 1).all()):
             zero_points -= 1  # some exporters store version 2's zero points under version 1's name
         if not (zero_points == middle).all():

@@ -277,6 +277,12 @@ class ModelIndex:
         return [stored for role, stored in self.inventory.weights.items() if role.kind is Kind.EXPERT]
 
     @property
+    def packed_tables(self) -> dict[Role, StoredWeight]:
+        """The head and the embedding, where they are quantized."""
+        found = ((role, self.inventory.weights.get(role)) for role in (Role(Kind.HEAD), Role(Kind.EMBEDDING)))
+        return {role: stored for role, stored in found if stored and stored.scheme != PLAIN}
+
+    @property
     def is_coarse(self) -> bool:
         """Whether any expert is in a format that originals are not published in."""
         return any(stored.format.is_coarse for stored in self.experts)

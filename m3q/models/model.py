@@ -14,10 +14,10 @@ from m3q.checkpoint.reader import CPU, Checkpoint, are_equal, read_config
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.writer import Entry
 from m3q.errors import InputError
-from m3q.formats.base import DTYPES, Activations, Shape, TensorSpec
+from m3q.formats.base import DTYPES, Activations, Parts, Shape, TensorSpec
 from m3q.formats.faults import CACHE_RANGE, DAMAGED, F32_RANGE, range_fault
 from m3q.formats.kv_cache import CACHE_SUFFIXES, through_fp8_cache
-from m3q.formats.table import PLAIN
+from m3q.formats.table import INT, PLAIN
 from m3q.models.adapter import Adapter
 from m3q.models.architecture import Architecture
 from m3q.models.dialects.table import declared_activations
@@ -35,7 +35,9 @@ from m3q.models.index import (
     with_side_file,
 )
 from m3q.models.magnitudes import require_plausible, sampled_faults
-from m3q.models.roles import GATE, GATE_UP, UP, Kind, Role
+from m3q.models.roles import GATE, GATE_UP, TABLE_KINDS, UP, Kind, Role
+
+TABLE_ROWS = 8192  # of the head or the embedding, decoded or rounded at once: M3's has 1.2 billion weights
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
@@ -168,6 +170,12 @@ class Model:
             return self.weight(Role(Kind.EMBEDDING), device)
         raise KeyError(role)
 
+    def table(self, role: Role, device: torch.device = CPU, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """`weight` for the head or the embedding, in `dtype`. A packed one is never held in a wider type."""
+        role = role if role in self.inventory.weights else Role(Kind.EMBEDDING)
+        table = self._adapted(role, self._decode(role, device, None, dtype))
+        return table.to(dtype or table.dtype)
+
     def stored(self, role: Role) -> StoredWeight:
         """The stored weight that is this matrix, or that has it inside."""
         return self.inventory.weights[self.inventory.holder(role) or role]
@@ -236,11 +244,14 @@ class Model:
             raise InputError(f"The adapter gives NaN or infinite values in {role.kind} {role.part}. Save it again.")
         return merged
 
-    def _decode(self, role: Role, device: torch.device, index: int | None) -> torch.Tensor:
+    def _decode(
+        self, role: Role, device: torch.device, index: int | None, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
         stored = self.inventory.weights[role]
         parts = self.parts(stored, device, index)
         try:
-            decoded = stored.format.decode(parts)
+            is_large = role.kind in TABLE_KINDS and stored.format == INT
+            decoded = _decoded_by_rows(stored, parts, device, dtype) if is_large else stored.format.decode(parts)
         except InputError as error:
             raise InputError(f"{stored.module} cannot be decoded. {error}") from error
         peak = torch.stack(decoded.aminmax()).abs().max().item()
@@ -248,6 +259,16 @@ class Model:
             require_finite(decoded, " or ".join(stored.tensors.values()))
         require_plausible(decoded, peak, role, stored.module)
         return decoded
+
+
+def _decoded_by_rows(
+    stored: StoredWeight, parts: Parts, device: torch.device, dtype: torch.dtype | None
+) -> torch.Tensor:
+    decoded, format = torch.empty(stored.shape, dtype=dtype or torch.float32, device=device), stored.format
+    for start in range(0, len(decoded), TABLE_ROWS):
+        rows = slice(start, start + TABLE_ROWS)
+        decoded[rows] = format.decode({key: format.shard(key, part, stored.shape, rows) for key, part in parts.items()})
+    return decoded
 
 
 def _rounded(declared: Activations, scales: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from m3q.formats.table import PLAIN
 from m3q.models.indexer import Indexer, Selection
 from m3q.models.layer import Layer
 from m3q.models.model import CacheRounding, Model, Rounding
@@ -130,7 +131,8 @@ class RaggedModel:
 
     @cached_property
     def _embedding(self) -> torch.Tensor:
-        return self.model.weight(Role(Kind.EMBEDDING))
+        is_packed = self.model.stored(role := Role(Kind.EMBEDDING)).scheme != PLAIN
+        return self.model.table(role, dtype=self.dtype if is_packed else None)
 
     def begin(self, runs: Sequence[Run]) -> torch.Tensor:
         """The first layer's input."""

@@ -21,6 +21,8 @@ class Kind(StrEnum):
 
 # The matrices that --dense-bits applies to.
 DENSE_KINDS = frozenset({Kind.ATTENTION, Kind.SHARED_EXPERT, Kind.DENSE_MLP})
+# The two `[vocabulary, hidden]` matrices. Only m3q's plugin serves them quantized.
+TABLE_KINDS = frozenset({Kind.EMBEDDING, Kind.HEAD})
 # vLLM fuses the indexer's projections with q, k and v, so beside FP4 experts they take the same format.
 MXFP8_KINDS = DENSE_KINDS | {Kind.INDEXER}
 QUANTIZABLE_KINDS = MXFP8_KINDS | {Kind.EXPERT}

@@ -58,6 +58,12 @@ def served_modules(family: Family, architecture: Architecture) -> list[ServedMod
     return [ServedModule(prefix, tuple(roles), asked(prefix, roles)) for prefix, roles in members.items()]
 
 
+def embedding_module(family: Family) -> ServedModule:
+    """The one module beside `served_modules` that m3q's plugin may build quantized. A tied head is this module."""
+    name = family.name_of(role := Role(Kind.EMBEDDING))
+    return ServedModule(name, (role,), (name,))
+
+
 def naming_faults(family: Family, inventory: Inventory) -> list[str]:
     """Tensors that m3q can place, and that vLLM would drop or trip over."""
     misnamed, unread = defaultdict(list), "is not under the name that vLLM reads"

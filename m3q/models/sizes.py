@@ -3,20 +3,20 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, cast
 
-from m3q.configs.plan import UNQUANTIZED, Plan
-from m3q.configs.plan_file import DENSE_ROLES, Extent
+from m3q.configs.plan import FUSED_GROUPS, UNQUANTIZED, DenseKey, Plan
+from m3q.configs.plan_file import Extent
 from m3q.formats.base import Scheme, Shape
 from m3q.formats.table import FORMATS, INT, PLAIN, format_named
 from m3q.models.architecture import Architecture, section
 from m3q.models.families.base import Family
 from m3q.models.families.table import served_family
 from m3q.models.index import ModelIndex, quantization_section
-from m3q.models.roles import DENSE_KINDS, DOWN, Kind, Role
+from m3q.models.roles import DENSE_KINDS, DOWN, TABLE_KINDS, Kind, Role
 
 _ROUNDED = DENSE_KINDS | {Kind.EXPERT}
 
@@ -25,7 +25,15 @@ def extent_of(architecture: Architecture) -> Extent:
     def layers(kind: Kind) -> list[int]:
         return sorted({role.layer or 0 for role in architecture.layer_shapes if role.kind is kind})
 
-    return Extent(architecture.moe_layers, architecture.experts, {name: layers(Kind(name)) for name in DENSE_ROLES})
+    dense_layers: dict[str, Sequence[int]] = {name: layers(Kind(name)) for name in FUSED_GROUPS}
+    return Extent(architecture.moe_layers, architecture.experts, dense_layers, architecture.tied_head)
+
+
+def dense_key(role: Role) -> DenseKey | None:
+    """The key under which a plan has a matrix's bit width. None for routed experts, and for what is never quantized."""
+    if role.kind in DENSE_KINDS:
+        return FUSED_GROUPS[role.kind][role.part in ("o", DOWN)], role.layer
+    return (role.kind.value, None) if role.kind in TABLE_KINDS else None
 
 
 def planned_scheme(plan: Plan, role: Role) -> Scheme:
@@ -34,13 +42,13 @@ def planned_scheme(plan: Plan, role: Role) -> Scheme:
         widths = plan.layers[role.layer]
         bits = (widths.down if role.part == DOWN else widths.gate_up)[role.expert]
         return format_named(plan.format).scheme(bits, plan.group_size)
-    bits = plan.dense_pins.get((role.kind, role.layer or 0), plan.dense_bits)
-    return INT.scheme(bits, plan.group_size) if role.kind in DENSE_ROLES and bits != UNQUANTIZED else PLAIN
+    bits = plan.dense_bits_of(key) if (key := dense_key(role)) else UNQUANTIZED
+    return PLAIN if bits == UNQUANTIZED else INT.scheme(bits, plan.group_size)
 
 
 def dense_schemes(architecture: Architecture, plan: Plan) -> dict[Role, Scheme]:
     """Return the schemes of the matrices that the plan quantizes, routed experts apart."""
-    return {role: scheme for role in architecture.layer_shapes if (scheme := planned_scheme(plan, role)) != PLAIN}
+    return {role: scheme for role in architecture.other_shapes if (scheme := planned_scheme(plan, role)) != PLAIN}
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class Blueprint:
     source_schemes: tuple[Scheme, Scheme]  # of the experts and of the dense matrices, as the config declares them
     source_bytes: int | None = None  # if headers or a manifest have told
     unforeseen_bytes: int = 0  # which only the headers show: a draft model, or tensors in a wider type
+    table_bytes: Mapping[Role, int] = field(default_factory=dict)  # of the head and the embedding, if headers have told
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Blueprint":
@@ -72,10 +81,14 @@ class Blueprint:
     @classmethod
     def indexed(cls, index: ModelIndex) -> "Blueprint":
         model = cls.of(index.config)
+        kept = {
+            role: index.bytes_of(weight) if weight.scheme == PLAIN else 2 * math.prod(weight.shape)
+            for role, weight in index.inventory.weights.items()
+            if role.kind not in _ROUNDED
+        }
+        model = replace(model, table_bytes={role: size for role, size in kept.items() if role.kind in TABLE_KINDS})
         foreseen = Build.uniform(model, PLAIN, {})
-        kept = {role: weight for role, weight in index.inventory.weights.items() if role.kind not in _ROUNDED}
-        real = sum(index.bytes_of(w) if w.scheme == PLAIN else 2 * math.prod(w.shape) for w in kept.values())
-        real += sum(index.specs[name].nbytes for name in index.inventory.passthrough)
+        real = sum(kept.values()) + sum(index.specs[name].nbytes for name in index.inventory.passthrough)
         expected = sum(foreseen.weight_bytes(role) for role in kept if role in model.architecture.other_shapes)
         unforeseen = round(real - expected - model.tower_numbers * model.plain_bytes)
         return replace(model, source_bytes=index.total_bytes, unforeseen_bytes=unforeseen)
@@ -133,7 +146,7 @@ class Build:
             bits[role.layer] += index.bits(weight) * math.prod(weight.shape) * (role.kind is Kind.EXPERT)
         layer_bits = {layer: bits[layer] / architecture.layer_expert_weights for layer in architecture.moe_layers}
         experts = max((weight.scheme for weight in index.experts), key=lambda scheme: scheme.group_size, default=PLAIN)
-        others = {role: found.scheme for role in architecture.layer_shapes if (found := index.stored(role))}
+        others = {role: found.scheme for role in architecture.other_shapes if (found := index.stored(role))}
         return cls(Blueprint.of(index.config), experts, layer_bits, others)
 
     @property
@@ -167,7 +180,7 @@ class Build:
             return _bytes(shape, scheme, scheme.bits, in_file)
         if role.kind is Kind.ROUTER and self.model.family.has_f32_routers:
             return 4 * count
-        return count * (self.model.plain_bytes if in_file else 2)
+        return self.model.table_bytes.get(role, count * self.model.plain_bytes) if in_file else 2 * count
 
     @property
     def total_bytes(self) -> int:

@@ -59,8 +59,8 @@ class Skeleton:
         return copy.deepcopy(self._layers[index])
 
     def head(self, device: torch.device, dtype: torch.dtype) -> Head:
-        roles = Role(Kind.NORM, "final"), Role(Kind.HEAD)
-        gain, weight = (self._model.weight(role, device).to(dtype) for role in roles)
+        gain = self._model.weight(Role(Kind.NORM, "final"), device).to(dtype)
+        weight = self._model.table(Role(Kind.HEAD), device, dtype)
         norm = copy.deepcopy(self._norm)
         norm.load_state_dict({"weight": gain}, assign=True)
         return Head(norm.requires_grad_(False), weight, self._model.architecture.logit_divisor)

@@ -19,7 +19,16 @@ from m3q.configs.budget import (
 )
 from m3q.configs.gpus import GIB, Gpus
 from m3q.configs.measurement import LayerCosts
-from m3q.configs.plan import DEFAULT_FORMAT, GROUP_SIZES, UNQUANTIZED, LayerWidths, Plan, choices_text
+from m3q.configs.plan import (
+    DEFAULT_FORMAT,
+    FUSED_GROUPS,
+    GROUP_SIZES,
+    UNQUANTIZED,
+    DenseKey,
+    LayerWidths,
+    Plan,
+    choices_text,
+)
 from m3q.configs.plan_file import PlanFile
 from m3q.configs.recipe import Engine, Recipe
 from m3q.configs.units import size_text
@@ -27,7 +36,7 @@ from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme, Shape
 from m3q.formats.table import INT, format_named, plugin_formats
 from m3q.models.memory import GpuMemory, Layout, Load, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
-from m3q.models.roles import Kind
+from m3q.models.roles import TABLE_KINDS, Kind
 from m3q.models.sizes import Blueprint, Build, dense_schemes, extent_of
 from m3q.quantize.allocate import Pins, even_costs, layer_ranges, least_bits, solve
 
@@ -94,8 +103,8 @@ class Problem:
         return self.budget.mix or self.file.mix or Mix.EXPERT
 
     @cached_property
-    def dense_pins(self) -> dict[tuple[str, int], int]:
-        """The bit widths of dense matrices that differ from `dense_bits`, by role and layer."""
+    def dense_pins(self) -> dict[DenseKey, int]:
+        """The bit widths of dense matrices that need not be `dense_bits`, and of a quantized head or embedding."""
         is_open = not (self.budget.dense_bits or self.file.dense_bits)
         return (
             dict.fromkeys([*self._beside_indexer, *self._unpackable] if is_open else (), UNQUANTIZED)
@@ -103,19 +112,26 @@ class Problem:
         )
 
     @property
-    def _unpackable(self) -> list[tuple[str, int]]:
+    def _unpackable(self) -> list[DenseKey]:
         """Dense MLPs that make no whole groups, as GLM-4.5-Air's first layer does with its 10,944 columns."""
         shapes = self.model.architecture.layer_shapes.items()
         return [
-            (role.kind.value, role.layer or 0)
+            (group, role.layer)
             for role, shape in shapes
             if role.kind is Kind.DENSE_MLP and shape[1] % self.group_size
+            for group in FUSED_GROUPS[role.kind]
         ]
 
     @property
     def needs_plugin(self) -> bool:
-        bit_widths = {self.dense_pins.get(key, self.dense_bits) for key in self._beside_indexer}
-        return not self._has_stock_experts or bool(bit_widths - {UNQUANTIZED})
+        fused = (key for key in self._beside_indexer if key[0] == FUSED_GROUPS[Kind.ATTENTION][0])
+        bit_widths = {self.dense_pins.get(key, self.dense_bits) for key in fused}
+        return not self._has_stock_experts or self.packs_tables or bool(bit_widths - {UNQUANTIZED})
+
+    @property
+    def packs_tables(self) -> bool:
+        """Whether the head or the embedding may be quantized."""
+        return any(layer is None and bits != UNQUANTIZED for (_, layer), bits in self.file.dense_pins.items())
 
     @property
     def _has_stock_experts(self) -> bool:
@@ -128,6 +144,8 @@ class Problem:
         notes = []
         if self.mix is Mix.LAYER and not self._has_stock_experts:
             notes.append(f"warning: Stock vLLM cannot read {self.format}, so even --mix layer needs m3q's vLLM plugin.")
+        elif self.mix is Mix.LAYER and self.packs_tables:
+            notes.append("warning: With a packed head or embedding, even --mix layer needs m3q's vLLM plugin.")
         elif self._beside_indexer and self.needs_plugin:
             notes.append("warning: With attention packed beside the indexer, even --mix layer needs m3q's vLLM plugin.")
         elif self._beside_indexer:
@@ -149,10 +167,11 @@ class Problem:
         return bool(is_only_limit) and source.total_bytes >= 0.99 * self.source_bytes and self.fits(source)
 
     @property
-    def _beside_indexer(self) -> list[tuple[str, int]]:
+    def _beside_indexer(self) -> list[DenseKey]:
         """The attention that stock vLLM needs unquantized: it cannot fuse packed q, k and v with a plain indexer."""
         roles = self.model.architecture.layer_shapes if self._has_stock_experts else ()
-        return [(Kind.ATTENTION.value, role.layer or 0) for role in roles if role.kind is Kind.INDEXER]
+        groups = FUSED_GROUPS[Kind.ATTENTION]
+        return [(group, role.layer) for role in roles if role.kind is Kind.INDEXER for group in groups]
 
     @property
     def is_settled(self) -> bool:
@@ -316,14 +335,15 @@ class Problem:
         """The name, shape and block of the first matrix that is not made of its format's whole blocks."""
         architecture = self.model.architecture
         matrices = [
-            (f"{role.kind} {role.part}", architecture.layer_shapes[role], INT.scheme(scheme.bits, group_size))
+            (f"{role.kind} {role.part}".strip(), architecture.other_shapes[role], INT.scheme(scheme.bits, group_size))
             for role, scheme in dense_schemes(architecture, self.plan_with({})).items()
         ]
         gate = architecture.expert_width, architecture.hidden_size
         for scheme in self._expert_schemes(group_size):
             matrices += [("expert gate", gate, scheme), ("expert down", gate[::-1], scheme)]
         for name, shape, scheme in matrices:
-            if any(np.mod(shape, block := scheme.format.block(scheme))):
+            remainders = np.mod(shape, block := scheme.format.block(scheme))
+            if any(remainders[1:] if name in TABLE_KINDS else remainders):  # a vocabulary may have any size
                 return name, shape, block
         return None
 

@@ -27,6 +27,7 @@ from m3q.quantize.tolerance import EXTRA_DAMPINGS, NO_DAMPING, largest_error, st
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _WRITE_TO_RESIDUAL = ("o", DOWN)
+PLAINLY_ROUNDED_BITS = 8  # a dense matrix's error is then a thousandth of a 3-bit expert's, and not worth a pass
 
 
 @dataclass(frozen=True)
@@ -198,8 +199,8 @@ def round_dense(
     tuning: Tuning,
     kernels: ModuleType,
 ) -> dict[Role, Quantized]:
-    # At 8 bits the error is a thousandth of a 3-bit expert's, and not worth a pass.
-    hessians, rounded = _input_hessians(layer, hidden, [role for role in schemes if schemes[role].bits < 8]), {}
+    hessians = _input_hessians(layer, hidden, [role for role in schemes if schemes[role].bits < PLAINLY_ROUNDED_BITS])
+    rounded = {}
     for role, scheme in schemes.items():
         weight = layer.dense_linears[role].get_parameter("weight").detach()
         if role not in hessians:
@@ -207,17 +208,29 @@ def round_dense(
             continue
         hessian = damped(hessians.pop(role), (weight.shape[1] / hidden.shape[:2].numel()) ** 0.5)
         output_hessians = [output_hessian] if role.part in _WRITE_TO_RESIDUAL else []
-        for damping in (NO_DAMPING, *EXTRA_DAMPINGS):
-            quantizer = scheme.format.quantizer([scheme], [weight], kernels)
-            inputs = [with_extra_damping(hessian, damping.inputs)]
-            outputs = [with_extra_damping(each, damping.outputs) for each in output_hessians]
-            with fast_f32_products():
-                rounded[role] = ldlq([weight], inputs, outputs, quantizer, tuning).result(0)
-            if not strays(rounded[role].decode(), weight, role.part, largest_error(scheme)):
-                break
-        else:
-            rounded[role] = _round_to_nearest(weight, scheme, kernels)
+        rounded[role] = tune_matrix(weight, role, scheme, hessian, output_hessians, tuning, kernels)
     return rounded
+
+
+def tune_matrix(
+    weight: torch.Tensor,
+    role: Role,
+    scheme: Scheme,
+    hessian: torch.Tensor,
+    output_hessians: Sequence[torch.Tensor],
+    tuning: Tuning,
+    kernels: ModuleType,
+) -> Quantized:
+    """Round a dense matrix by LDLQ, with as much more damping as keeps it within its tolerance."""
+    for damping in (NO_DAMPING, *EXTRA_DAMPINGS):
+        quantizer = scheme.format.quantizer([scheme], [weight], kernels)
+        inputs = [with_extra_damping(hessian, damping.inputs)]
+        outputs = [with_extra_damping(each, damping.outputs) for each in output_hessians]
+        with fast_f32_products():
+            rounded = ldlq([weight], inputs, outputs, quantizer, tuning).result(0)
+        if not strays(rounded.decode(), weight, role.part, largest_error(scheme)):
+            return rounded
+    return _round_to_nearest(weight, scheme, kernels)
 
 
 def _input_hessians(layer: Layer, hidden: torch.Tensor, roles: Sequence[Role]) -> dict[Role, torch.Tensor]:

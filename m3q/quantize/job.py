@@ -46,6 +46,7 @@ class Job:
     engine: Engine = Engine.M3Q
     costed_scheme: Scheme | None = None  # the format and group size for which to predict each expert's costs
     chooses_widths: bool = False
+    packs_tables: bool = False  # whether the head or the embedding may be quantized
     measures_input_scales: bool = False
     rounds_routers: bool = False
 

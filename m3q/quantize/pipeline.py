@@ -23,6 +23,7 @@ from m3q.quantize.output import Output, OutputLayout, Report
 from m3q.quantize.resources import require_room
 from m3q.quantize.sensitivity import Costs, measure
 from m3q.quantize.sensitivity_cache import SensitivityCache
+from m3q.quantize.tables import quantize_tables
 
 _MODULE = "m3q.quantize.pipeline"  # which each further rank runs
 
@@ -39,7 +40,7 @@ class Target(Protocol):
         """The files that it may write beside the shards, the config and the card."""
 
     def provisional_layout(self, model: Model) -> OutputLayout:
-        """Return a layout that is final outside the layers. It may refuse the source."""
+        """Return a layout that is final outside the layers, but for packed tables. It may refuse the source."""
 
     def layout(self, model: Model, costs: Costs) -> OutputLayout:
         """Return the final layout. `costs` is empty unless the job measured them."""
@@ -57,14 +58,18 @@ def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite
         provisional, cache = target.provisional_layout(stream.model), SensitivityCache(job, output)
         output.begin(target.own_files)
         job.remember_windows(output.work)
-        _stage_what_passes_through(provisional, stream.model, output)
+        _check_what_passes_through(job, provisional, stream.model, output)
         cache.restore(progress)
 
         def lay_out(costs: Costs) -> OutputLayout:
             if len(job.measured_windows):  # the source has been read twice by now
                 output.confirm_source()
                 cache.keep(reserved_bytes=job.needs.disk(target.total_bytes, 0))
-            return target.layout(stream.model, costs)
+            layout = target.layout(stream.model, costs)
+            if job.packs_tables and not output.work.has_shard(layout.shards[0]):
+                stream.model.expect([None], experts=())
+                output.work.stage_shard(layout.shards[0], quantize_tables(job, stream.model, layout.quantized, None))
+            return layout
 
         layout, costs, reports = _passes(job, stream, SharedStore(output.work, stream.ranks), lay_out, progress)
     assert layout
@@ -82,14 +87,24 @@ def _passes(
     return layout, costs, quantize_layers(job, stream, store, layout, progress)
 
 
-def _stage_what_passes_through(provisional: OutputLayout, model: Model, output: Output) -> None:
-    """Write the shard outside the layers first, so that a fault in it shows before the long work."""
-    if not output.work.has_shard(provisional.shards[0]):
-        model.expect([None], experts=())
-        for role in model.inventory.weights:
-            if role.kind is Kind.INDEXER:  # short windows never run it, so measuring would not find a NaN there
-                model.weight(role)
-        output.work.stage_shard(provisional.shards[0], {})
+def _check_what_passes_through(job: Job, provisional: OutputLayout, model: Model, output: Output) -> None:
+    """Write the shard outside the layers first, so that a fault in it shows before the long work.
+
+    If its tables wait for the measuring pass, it is only read.
+    """
+    shard = provisional.shards[0]
+    if output.work.has_staged(shard.name) if job.packs_tables else output.work.has_shard(shard):
+        return
+    model.expect([None], experts=())
+    for role in model.inventory.weights:
+        # Short windows never run the indexer, so measuring would not find a NaN there.
+        if role.kind is Kind.INDEXER or (job.packs_tables and role.layer is None):
+            model.weight(role)
+    if not job.packs_tables:
+        output.work.stage_shard(shard, {})
+        return
+    for name in model.inventory.passthrough:
+        model.passthrough_tensor(name)
 
 
 @contextmanager

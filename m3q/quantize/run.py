@@ -15,7 +15,7 @@ from m3q.checkpoint.work import WorkFolder
 from m3q.checkpoint.writer import Entry
 from m3q.configs.manifest import MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.measurement import Measurement
-from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, PLAN_FORMAT, Plan, format_entry
+from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, PLAN_FORMAT, Plan, by_role, format_entry
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED, transformers_reads, with_quantization
 from m3q.configs.recipe import Effort, Recipe
@@ -26,10 +26,10 @@ from m3q.formats.table import PLAIN, format_named
 from m3q.models.dialects.auto_round import auto_round_config
 from m3q.models.index import ModelIndex
 from m3q.models.model import Model
-from m3q.models.roles import DENSE_KINDS, Kind, Role
+from m3q.models.roles import TABLE_KINDS, Kind, Role
 from m3q.models.serve_options import serve_flags
 from m3q.models.served import naming_faults
-from m3q.models.sizes import Blueprint, planned_scheme
+from m3q.models.sizes import Blueprint, dense_key, planned_scheme
 from m3q.quantize import pipeline
 from m3q.quantize.budget import Problem, shortfall
 from m3q.quantize.job import Job
@@ -66,7 +66,7 @@ class BudgetTarget:
         for note in problem.notes:
             progress.say(note)
         scheme = format_named(problem.format).scheme(group_size=problem.group_size)
-        pins = sorted(problem.file.pinned.items()), sorted(problem.dense_pins.items())
+        pins = sorted(problem.file.pinned.items()), by_role(problem.dense_pins)
         settings = {
             **format_entry(problem.format),
             "bits": problem.bits,
@@ -77,7 +77,13 @@ class BudgetTarget:
         }
         output = output.with_settings(settings, problem.serving)
         job = Job.prepare(
-            output, recipe, progress, engine=recipe.engine, costed_scheme=scheme, chooses_widths=not problem.is_settled
+            output,
+            recipe,
+            progress,
+            engine=recipe.engine,
+            costed_scheme=scheme,
+            chooses_widths=not problem.is_settled,
+            packs_tables=problem.packs_tables,
         )
         return cls(recipe, problem, job, output.with_settings(job.settings, problem.serving), progress)
 
@@ -142,23 +148,33 @@ def _sound_index(source: Source, progress: Progress) -> ModelIndex:
     return index
 
 
+def _spare_head(model: Model) -> dict[str, str]:
+    """A stored copy of a tied head, as `left_out` lists it. Beside a packed embedding it would be another matrix."""
+    head = model.inventory.weights.get(Role(Kind.HEAD)) if model.architecture.tied_head else None
+    if not head or not torch.equal(model.weight(Role(Kind.HEAD)), model.weight(Role(Kind.EMBEDDING))):
+        return {}
+    return {head.plain_name: "a copy of the embedding, which is also this model's head"}
+
+
 def _layout_of(model: Model, plan: Plan, effort: Effort) -> OutputLayout:
     """Experts are stored singly, with gate and up apart. The others go by the source's modules, which may fuse them."""
     weights, config = model.inventory.weights, model.checkpoint.config
     roles = [role for role in model.architecture.shapes() if role.kind is Kind.EXPERT]
-    schemes = {role: planned_scheme(plan, role) for role in roles + [r for r in weights if r.kind in DENSE_KINDS]}
+    schemes = {role: planned_scheme(plan, role) for role in roles + list(filter(dense_key, weights))}
     quantized = {
         role: Matrix(model.module_name(role), replace(scheme, format=scheme.format.at_effort(effort)))
         for role, scheme in schemes.items()
         if scheme != PLAIN
     }
 
+    spare = _spare_head(model) if Role(Kind.EMBEDDING) in quantized else {}
+
     def entries() -> Iterator[tuple[int | None, str, Entry]]:
         """Yield each tensor's layer, name and entry. One that is not packed keeps its values."""
         for name in model.inventory.passthrough:
             yield None, name, Entry(model.checkpoint.tensors[name].spec, partial(model.passthrough_tensor, name))
         for role, stored in weights.items():
-            if role.kind is not Kind.EXPERT and role not in quantized:
+            if role.kind is not Kind.EXPERT and role not in quantized and stored.plain_name not in spare:
                 yield role.layer, stored.plain_name, model.unquantized(role)
         for role, (module, scheme) in quantized.items():
             for suffix, spec in scheme.layout(model.shape(role)).items():
@@ -169,14 +185,14 @@ def _layout_of(model: Model, plan: Plan, effort: Effort) -> OutputLayout:
     layers_prefix = model.module_name(Role(Kind.NORM, "input", 0)).partition(".0.")[0]
     # AutoRound's own name is kept only where a stock loader gains by it.
     is_standard = plan.format == DEFAULT_FORMAT
-    is_usual = all(matrix.scheme.bits in BIT_WIDTHS for matrix in quantized.values())
+    is_usual = all(it.scheme.bits in BIT_WIDTHS and role.kind not in TABLE_KINDS for role, it in quantized.items())
     is_read = is_standard and is_usual and transformers_reads(config.get("model_type"), {"quant_method": AUTO_ROUND})
     section = auto_round_config(AUTO_ROUND if is_read else MIXED, declared | dict(quantized.values()), layers_prefix)
     kind = "integers in AutoRound's packing" if is_standard else format_named(plan.format).name
     return OutputLayout(
         shards_by_layer(entries(), model.architecture.layers),
         with_quantization(config, section),
-        model.inventory.left_out(model.inventory.activation_scales),
+        model.inventory.left_out(model.inventory.activation_scales) | spare,
         f"{kind}, with a bit width for each expert",
         quantized=quantized,
     )

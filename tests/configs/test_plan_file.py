@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from m3q.configs.plan import LayerWidths, Plan
+from m3q.configs.plan import LayerWidths, Plan, by_role
 from m3q.configs.plan_file import MAX_PINS, MAX_PLAN_BYTES, Extent, PlanFile
 from m3q.errors import InputError
 from tests import runs, tiny
@@ -60,7 +60,9 @@ def test_pin_selects_by_layer_expert_and_role(load, pin, layers, parts, experts)
 
 def test_dense_roles_are_pinned_by_layer(load):
     plan = load({"pins": [{"role": "attention", "layers": 0, "bits": 16}, {"role": "Shared Experts", "bits": 4}]})
-    assert plan.dense_pins == {("attention", 0): 16} | {("shared_expert", layer): 4 for layer in (1, 2, 3)}
+    assert dict(by_role(plan.dense_pins)) == {("attention", 0): 16} | {
+        ("shared_expert", layer): 4 for layer in (1, 2, 3)
+    }
     assert not plan.pinned
 
 
@@ -88,7 +90,7 @@ def test_many_pins_that_each_cover_the_whole_model(tmp_path):
 def test_saved_plan_reads_back(tmp_path):
     Plan(32, 4, {3: LayerWidths((2, 3, 4, 8), (3, 3, 3, 2))}, {("attention", 2): 16}).save(tmp_path / "plan.json")
     plan = PlanFile.load(tmp_path / "plan.json", EXTENT)
-    assert (plan.group_size, plan.dense_bits, plan.dense_pins) == (32, 4, {("attention", 2): 16})
+    assert (plan.group_size, plan.dense_bits, by_role(plan.dense_pins)) == (32, 4, [(("attention", 2), 16)])
     assert [plan.pinned[3, part, n] for part in ("gate_up", "down") for n in range(4)] == [2, 3, 4, 8, 3, 3, 3, 2]
 
 
@@ -102,7 +104,7 @@ FAULTS = {
     "limit of 50,000 pins": {"pins": [{"bits": 4}] * (MAX_PINS + 1)},
     "serving does not work.*--cache is 'fp4'": {"serving": {"cache": "fp4"}},
     "the key 'Bits' twice": {"bits": 3, "Bits": 4},
-    "Upgrade m3q": {"version": 2, "novelty": 1},
+    "Upgrade m3q": {"version": 3, "novelty": 1},
     "not an m3q-plan file": {"format": "m3q-manifest"},
     "unknown key 'model_type'": {"model_type": "minimax_m2"},
     "bits has '3,2'": {"bits": "3,2"},

@@ -12,13 +12,14 @@ from m3q.models.dialects.reading import Reading
 from m3q.models.dialects.table import reading_of, refusing_malformed
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, quantization_section, split_name
 from m3q.models.roles import Kind, Role
-from m3q.models.served import ServedModule, served_modules
+from m3q.models.served import ServedModule, embedding_module, served_modules
 
 
 def check_declaration(index: ModelIndex, findings: Findings) -> None:
     section, modules = quantization_section(index.config), served_modules(index.family, index.architecture)
     method = section.get("quant_method")
     with_plugin = method in (AUTO_ROUND, MIXED)
+    modules += [embedding_module(index.family)] if with_plugin else []
     _check_fused_groups(index, modules, with_plugin, findings)
     with refusing_malformed(CONVERT):
         reading = reading_of(section)
@@ -57,6 +58,8 @@ def why_mixed(index: ModelIndex, modules: list[ServedModule]) -> str | None:
     schemes = {stored.scheme for stored in index.inventory.weights.values()}
     if own := next((scheme for scheme in schemes if not scheme.format.stock_scheme(scheme)), None):
         return f"vLLM alone does not know the format {own.format.name}"
+    if tables := " and ".join(f"the {role.kind}" for role in index.packed_tables):
+        return f"vLLM alone needs {tables} unquantized"
     if mixed:
         return (
             "q, k and v are packed beside an unquantized indexer, and vLLM alone reads them as one matrix "

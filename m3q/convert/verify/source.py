@@ -16,7 +16,7 @@ from m3q.convert.verify.source_config import compare_configs
 from m3q.errors import InputError, with_count
 from m3q.formats.table import PLAIN
 from m3q.models.model import Model
-from m3q.models.roles import DOWN, GATE, QUANTIZABLE_KINDS, UP, Kind, Role
+from m3q.models.roles import DOWN, GATE, QUANTIZABLE_KINDS, TABLE_KINDS, UP, Kind, Role
 from m3q.quantize.tolerance import LARGEST_ERROR, largest_error, plain_rounding_explains, relative_error
 
 _REWRITTEN_BY_TOOLS = (".gitattributes",)
@@ -33,14 +33,20 @@ def compare_with_source(
     by_layer = defaultdict(list)
     for role in shapes:
         by_layer[role.layer or 0].append(role)
-    # Decoded from a quantized checkpoint, it equals that one, but not that one's own source.
-    was_rounded = bool(manifest and manifest.is_rounded and manifest.expert_bits >= UNQUANTIZED)
+    rounded = _once_rounded(manifest)
     for layer in progress.track("Comparing", range(len(by_layer)), len(by_layer)):
         for role in by_layer[layer]:
             with findings.catching():
-                _compare_weight(model, source, role, was_rounded)
+                _compare_weight(model, source, role, role.kind in rounded)
     _compare_passthrough(model, source, findings)
     compare_side_files(model, source, manifest, findings)
+
+
+def _once_rounded(manifest: Manifest | None) -> frozenset[Kind]:
+    """What may differ though it is unquantized: a decoded checkpoint equals its input, but not that one's source."""
+    if not manifest or not manifest.is_rounded or manifest.expert_bits < UNQUANTIZED:
+        return frozenset()
+    return QUANTIZABLE_KINDS | (TABLE_KINDS if manifest.may_have_packed_tables else set())
 
 
 def _compare_weight(model: Model, source: Model, role: Role, was_rounded: bool) -> None:
@@ -58,8 +64,8 @@ def _compare_weight(model: Model, source: Model, role: Role, was_rounded: bool) 
 def _error_limit(model: Model, source: Model, role: Role, was_rounded: bool) -> float:
     scheme, before = model.stored(role).scheme, source.stored(role).scheme
     if scheme == PLAIN:
-        may_differ = was_rounded and role.kind in QUANTIZABLE_KINDS and not before.format.is_coarse
-        return LARGEST_ERROR[2] if may_differ else 0
+        may_differ = was_rounded and not before.format.is_coarse
+        return LARGEST_ERROR[8 if role.kind is Kind.EMBEDDING else 2] if may_differ else 0
     if scheme.format.holds(scheme, before):
         return scheme.format.recode_error
     parts = (GATE, UP) if role.kind is Kind.EXPERT and role.part == DOWN else ()

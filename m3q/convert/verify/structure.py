@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from m3q.configs.plan import EMBEDDING_BIT_WIDTHS
+from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.convert.verify.declaration import check_declaration
 from m3q.convert.verify.findings import CONVERT, Findings
 from m3q.errors import with_count
 from m3q.formats.kv_cache import CACHE_SUFFIXES
-from m3q.formats.table import INPUT_SUFFIXES, PLAIN
+from m3q.formats.table import INPUT_SUFFIXES, INT, PLAIN
 from m3q.models.dialects.reading import cache_scheme
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.roles import QUANTIZABLE_KINDS, Kind, Role
@@ -32,7 +34,7 @@ def _check_names(index: ModelIndex, findings: Findings) -> None:
 def _check_types(index: ModelIndex, findings: Findings) -> None:
     coarse, typed_exponents, unread = [], [], defaultdict(list)
     for role, stored in index.inventory.weights.items():
-        if stored.scheme != PLAIN and role.kind not in QUANTIZABLE_KINDS:
+        if stored.scheme != PLAIN and role.kind not in QUANTIZABLE_KINDS and not _is_plugins_table(index, role):
             findings.problems.append(
                 f"{stored.module} is {stored.format.name}, but vLLM needs the {role.kind} unquantized."
             )
@@ -55,6 +57,16 @@ def _check_types(index: ModelIndex, findings: Findings) -> None:
         findings.warnings.append(
             f"{with_count(coarse)} is not F32, as MiniMax stores it. That rounding changes which experts are chosen."
         )
+
+
+def _is_plugins_table(index: ModelIndex, role: Role) -> bool:
+    """Whether this is a head, or an embedding at 8 bits, that is packed for m3q's plugin."""
+    stored, method = index.packed_tables.get(role), quantization_section(index.config).get("quant_method")
+    if not stored or stored.format != INT or method not in (AUTO_ROUND, MIXED):
+        return False
+    return (
+        stored.scheme.bits in EMBEDDING_BIT_WIDTHS if role.kind is Kind.EMBEDDING else not index.architecture.tied_head
+    )
 
 
 def _check_cache_scales(index: ModelIndex, findings: Findings) -> None:

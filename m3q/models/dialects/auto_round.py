@@ -54,7 +54,7 @@ class DeclaredSchemes:
 
 
 def auto_round_config(method: str, schemes: Mapping[str, Scheme], layers_prefix: str) -> dict[str, Any]:
-    """Build the config, with an entry for each of `schemes`: every linear of the layers, by its full name."""
+    """Build the config, with an entry for each of `schemes`: the layers' linears and any packed table, by name."""
     common = Counter(scheme for scheme in schemes.values() if scheme != PLAIN).most_common(1)[0][0]
 
     def entry(scheme: Scheme) -> dict[str, Any]:
@@ -84,6 +84,7 @@ def write(index: ModelIndex) -> dict[str, Any]:
     schemes = {
         stored.module: stored.scheme for role, stored in weights if role.layer is not None and len(stored.shape) == 2
     }
+    schemes |= {stored.module: stored.scheme for stored in index.packed_tables.values()}
     return auto_round_config(MIXED, schemes, index.family.layers_prefix)
 
 
