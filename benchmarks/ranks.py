@@ -41,7 +41,9 @@ def main() -> None:
                 "whole_s": run.wall_s,
                 "tuning_s": run.time_of(f"Tuning: {args.layers}/") - run.time_of("Plan:"),
                 "kl": scoring.mean_kl(model, reference, found),
-                "output_error": ((found - reference).norm(dim=-1) / reference.norm(dim=-1)).mean().item(),
+                "output_error": ((found.hidden - reference.hidden).norm(dim=-1) / reference.hidden.norm(dim=-1))
+                .mean()
+                .item(),
             }
             print(json.dumps({"seed": seed, "ranks": count} | {key: round(value, 5) for key, value in figures.items()}))
 

@@ -1,7 +1,7 @@
 """Score a quantized granite inside transformers' own whole model, so that m3q's layer streaming plays no part."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,6 +9,13 @@ from transformers import AutoModelForCausalLM
 from m3q.checkpoint.source import Source
 from m3q.models.index import is_stack, split_name
 from m3q.models.model import Model
+
+
+class FinalHidden(NamedTuple):
+    """What gives a model's logits, which would take far more memory."""
+
+    hidden: torch.Tensor
+    head: torch.Tensor  # a copy, since `swap_in` overwrites the model's
 
 
 def load_source(name: str) -> Any:
@@ -42,15 +49,17 @@ def swap_in_plain_rounding(model: Any, target: str) -> None:
 
 
 @torch.no_grad()
-def final_hidden(model: Any, windows: torch.Tensor) -> torch.Tensor:
-    return torch.cat([model.model(batch, use_cache=False).last_hidden_state for batch in windows.split(4)])
+def final_hidden(model: Any, windows: torch.Tensor) -> FinalHidden:
+    hidden = torch.cat([model.model(batch, use_cache=False).last_hidden_state for batch in windows.split(4)])
+    return FinalHidden(hidden, model.lm_head.weight.clone())
 
 
 @torch.no_grad()
-def mean_kl(model: Any, reference: torch.Tensor, candidate: torch.Tensor) -> float:
-    """KL(reference ‖ candidate) in nats a token, from final hidden states. m3q leaves the head as it is."""
+def mean_kl(model: Any, reference: FinalHidden, candidate: FinalHidden) -> float:
+    """KL(reference ‖ candidate) in nats a token, each through its own head."""
     by_window = []
-    for pair in zip(reference, candidate, strict=True):
-        expected, found = ((model.lm_head(hidden) / model.config.logits_scaling).log_softmax(-1) for hidden in pair)
+    for window in range(len(reference.hidden)):
+        logits = (each.hidden[window] @ each.head.T for each in (reference, candidate))
+        expected, found = ((each / model.config.logits_scaling).log_softmax(-1) for each in logits)
         by_window.append((expected.exp() * (expected - found)).sum(-1).mean())
     return torch.stack(by_window).mean().item()

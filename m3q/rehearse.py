@@ -16,6 +16,7 @@ from m3q.checkpoint.reader import CONFIG_FILE
 from m3q.checkpoint.side_files import SideFiles
 from m3q.checkpoint.work import WorkFolder
 from m3q.checkpoint.writer import Entry, require_disk, write_index
+from m3q.configs.plan import AUTO
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Conversion, Recipe, Target
 from m3q.configs.stored import write_json
@@ -94,7 +95,7 @@ def _recipe_for_excerpt(target: BudgetTarget, layers: int, scratch: Path) -> Rec
     changes |= {
         "bits": problem.bits,
         "format": problem.format,
-        "dense_bits": problem.dense_bits,
+        "dense_bits": AUTO if problem.has_auto_dense_bits else problem.dense_bits,
         "group_size": problem.group_size,
         "plan": None,
         "mix": problem.mix,
@@ -104,7 +105,7 @@ def _recipe_for_excerpt(target: BudgetTarget, layers: int, scratch: Path) -> Rec
         widths = {index: found for index, found in plan.layers.items() if index < layers}
         pins = {key: bits for key, bits in plan.dense_pins.items() if (key[1] or 0) < layers}
         replace(plan, layers=widths, dense_pins=pins).save(scratch / "plan.json")
-        changes |= {"bits": None, "plan": scratch / "plan.json"}
+        changes |= {"bits": None, "dense_bits": None, "plan": scratch / "plan.json"}
     if len(windows := target.job.windows):
         (scratch / "windows.jsonl").write_text(
             "".join(json.dumps({"input_ids": ids}) + "\n" for ids in windows.tolist())

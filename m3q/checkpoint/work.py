@@ -27,7 +27,7 @@ from m3q.configs.stored import digest, read_json, replacing, sync_folder
 from m3q.errors import InputError, RunError
 
 _SETTINGS, _REVISIONS, _INPUTS, _PUBLISHING = "settings.json", "revisions.json", "inputs.json", "publishing.json"
-_LOCK, _CHECKSUMS = "lock", "checksums"
+_LOCK, _CHECKSUMS, _MIGRATED = "lock", "checksums", "from-version-1"
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,10 @@ class WorkFolder(Store):
         """Return the settings of the unfinished run in this folder, if there is one."""
         return self.load_record(_SETTINGS) if self.has(_SETTINGS) else {}
 
+    def began_in_version_1(self) -> bool:
+        """Whether the unfinished run here was started by a release that had other defaults."""
+        return self._is_version_1() or (self.folder / _MIGRATED).exists()
+
     def check_resume(self, run: Identity, overwrite: bool, progress: Progress) -> Manifest | None:
         """Refuse a run that would harm what is here. Returns the run's result if that is here already."""
         if finished := self._finished_result(run, overwrite):
@@ -112,7 +116,7 @@ class WorkFolder(Store):
         """Adopt the work found here if it is this run's. Work for other settings or files is never mixed in."""
         if not self.can_resume(run):
             self._clear()
-        elif self.has(_SETTINGS) and read_json(self.folder / _SETTINGS)["version"] == 1:
+        elif self._is_version_1():
             self._migrate_version_1()
         self.inputs = run.inputs
         self.save_record(_REVISIONS, {"sources": self._revisions})
@@ -200,6 +204,9 @@ class WorkFolder(Store):
     def _is_begun(self) -> bool:
         return (self.folder / _SETTINGS).exists()
 
+    def _is_version_1(self) -> bool:
+        return self.has(_SETTINGS) and read_json(self.folder / _SETTINGS)["version"] == 1
+
     def _marker(self, run: Identity) -> Path:
         """An empty file whose name stands for the settings, should their record be damaged."""
         return self.folder / f"run-{digest(sorted(run.settings.items()))}"
@@ -260,6 +267,7 @@ class WorkFolder(Store):
 
     def _migrate_version_1(self) -> None:
         """Adopt a work folder of version 1. It kept no checksums, so its shards are taken as they are."""
+        (self.folder / _MIGRATED).touch()
         with suppress(InputError):  # a plan that is absent or damaged is solved again
             read_json(self.folder / PLAN_FILE)
             self.stage(PLAN_FILE, self.folder / PLAN_FILE, resumable=True)

@@ -72,9 +72,12 @@ FormatFlag = Annotated[
     str | None, _formats(help="The number format of the routed experts.", show_default=DEFAULT_FORMAT)
 ]
 DenseBits = Annotated[
-    int | None,
+    str | None,
     _formats(
-        help="For attention, shared experts and dense MLPs; 16 leaves them.", show_default=str(DEFAULT_DENSE_BITS)
+        metavar="BITS|auto",
+        help="For attention, shared experts and dense MLPs; 16 leaves them. auto solves for them, the head and the "
+        "embedding.",
+        show_default=f"auto for a size or GPUs; {DEFAULT_DENSE_BITS} with --bits",
     ),
 ]
 GroupSize = Annotated[

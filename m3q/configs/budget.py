@@ -4,17 +4,18 @@ from dataclasses import asdict, fields
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, StrictFloat
+from pydantic import AfterValidator, BeforeValidator, Field, StrictFloat
 from pydantic.dataclasses import dataclass
 
 from m3q.configs.gpus import Gpus
-from m3q.configs.plan import DENSE_BIT_WIDTHS, GROUP_SIZES
+from m3q.configs.plan import AUTO, DENSE_BIT_WIDTHS, GROUP_SIZES, choices_text
 from m3q.configs.settings import Bytes, Settings, Text, Tokens, UserPath, Words, settings_of
 from m3q.errors import InputError
 
 DEFAULT_DENSE_BITS = 8
 DEFAULT_GROUP_SIZE = 128
 DEFAULT_CONTEXT = 32_768
+_DENSE_CHOICES = (*DENSE_BIT_WIDTHS, AUTO)
 
 
 class Cache(StrEnum):
@@ -111,6 +112,12 @@ class Mix(StrEnum):
     LAYER = "layer"
 
 
+def _number_or_word(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return int(word) if (word := value.strip().lower()).isdecimal() and len(word) < 9 else word
+
+
 @dataclass(frozen=True, kw_only=True)
 class Budget(ServingBudget):
     """None leaves a setting to the plan file, or to its default. Every limit that is given holds.
@@ -121,7 +128,11 @@ class Budget(ServingBudget):
     bits: StrictFloat | None = None
     size: Bytes | None = None
     format: Annotated[Text, AfterValidator(lambda key: key.strip().lower())] | None = None  # of the experts
-    dense_bits: Literal[DENSE_BIT_WIDTHS] | None = None  # type: ignore[valid-type]
+    dense_bits: Annotated[  # type: ignore[valid-type]
+        Literal[_DENSE_CHOICES] | None,
+        BeforeValidator(_number_or_word),
+        Field(description=f"Use {choices_text(_DENSE_CHOICES)}."),
+    ] = None
     group_size: Literal[GROUP_SIZES] | None = None  # type: ignore[valid-type]
     mix: Mix | None = None
     plan: UserPath | None = None

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, ConfigDict, StrictFloat, StrictInt, create_
 
 from m3q import __version__
 from m3q.configs.budget import ServingBudget
-from m3q.configs.plan import DEFAULT_FORMAT, FORMAT_KEY, LayerWidths, bit_width_shares
+from m3q.configs.plan import AUTO, DEFAULT_FORMAT, FORMAT_KEY, LayerWidths, bit_width_shares
 from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat, validated
 from m3q.errors import InputError
 
@@ -100,7 +100,7 @@ class Manifest:
     @property
     def may_have_packed_tables(self) -> bool:
         """Whether that run could quantize the head and the embedding: only pins and `--dense-bits auto` do."""
-        return bool(self._all_settings.get("plan")) or self._all_settings.get("dense_bits") == "auto"
+        return bool(self._all_settings.get("plan")) or self._all_settings.get("dense_bits") == AUTO
 
     @property
     def _all_settings(self) -> dict[str, Any]:

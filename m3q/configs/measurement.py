@@ -1,4 +1,4 @@
-"""The predicted loss of each expert's matrices at each bit width."""
+"""The predicted loss of every matrix at each bit width."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, Strict
 
-from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, FORMAT_KEY
+from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, FORMAT_KEY, INTEGER_BIT_WIDTHS
 from m3q.configs.stored import MAX_JSON_VALUES, StoredFormat, replacing, validated
 from m3q.errors import InputError
 
-MEASUREMENT_FORMAT = StoredFormat("m3q-measurement", 1, MAX_JSON_VALUES)
+MEASUREMENT_FORMAT = StoredFormat("m3q-measurement", 2, MAX_JSON_VALUES)
 _WAY_OUT = "Delete it to measure again."
 _Number = Annotated[FiniteFloat, Strict()]
 
@@ -26,10 +26,20 @@ class LayerCosts:
 
 
 @dataclass(frozen=True)
+class DenseCosts:
+    """Those of a fused group in one layer, the head or the embedding, at each of `INTEGER_BIT_WIDTHS`."""
+
+    role: str
+    layer: int | None
+    costs: Annotated[list[_Number], Field(min_length=len(INTEGER_BIT_WIDTHS), max_length=len(INTEGER_BIT_WIDTHS))]
+
+
+@dataclass(frozen=True)
 class Measurement:
     made_from: Mapping[str, Any]  # the source, data, group size and format that the costs hold for
     layers: Mapping[int, LayerCosts]
     bit_widths: Annotated[tuple[int | float, ...], Field(alias="widths")] = BIT_WIDTHS
+    dense: tuple[DenseCosts, ...] = ()  # version 1 has none
 
     @property
     def format(self) -> str:
@@ -37,7 +47,8 @@ class Measurement:
 
     def encode(self) -> bytes:
         layers = {str(index): asdict(costs) for index, costs in sorted(self.layers.items())}
-        return MEASUREMENT_FORMAT.encode({"made_from": self.made_from, "widths": self.bit_widths, "layers": layers})
+        content = {"made_from": self.made_from, "widths": self.bit_widths, "layers": layers}
+        return MEASUREMENT_FORMAT.encode(content | {"dense": list(map(asdict, self.dense))})
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:

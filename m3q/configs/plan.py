@@ -16,6 +16,7 @@ BIT_WIDTHS = (2, 3, 4, 8)  # of routed experts in that format
 INTEGER_BIT_WIDTHS = (2, 3, 4, 5, 6, 8)  # of any other matrix in it
 UNQUANTIZED = 16
 DENSE_BIT_WIDTHS = (*INTEGER_BIT_WIDTHS, UNQUANTIZED)
+AUTO = "auto"  # for `dense_bits`: the solver chooses
 GROUP_SIZES = (32, 64, 128)
 
 HEAD, EMBEDDING = "head", "embedding"

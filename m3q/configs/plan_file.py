@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyjson5
 
-from m3q.configs.budget import SERVING_FIELDS, Cache, Mix, ServingBudget
+from m3q.configs.budget import SERVING_FIELDS, Budget, Cache, Mix, ServingBudget
 from m3q.configs.plan import (
+    AUTO,
     BIT_WIDTHS,
     DEFAULT_FORMAT,
     DENSE_BIT_WIDTHS,
@@ -34,7 +35,19 @@ MAX_PLAN_BYTES = 4_000_000  # with every width of M2, a plan is 0.1 MB
 MAX_PINS = 50_000  # M2 has 31,744 widths to pin
 _EXPERT_ROLES = {"experts": LayerWidths._fields, "gate_up": ("gate_up",), "down": ("down",)}
 _LONGEST_NUMBER = 100  # characters. Python refuses to print a number of thousands.
-_KEYS = ("format", "version", FORMAT_KEY, "bits", "group_size", "dense_bits", "mix", "pins", "layers", "serving")
+_KEYS = (
+    "format",
+    "version",
+    FORMAT_KEY,
+    "bits",
+    "size",
+    "group_size",
+    "dense_bits",
+    "mix",
+    "pins",
+    "layers",
+    "serving",
+)
 _RUN = re.compile(r"\s*(\d{1,6})(?:\.0)?\s*(?:(?:-|–|\.\.)\s*(\d{1,6})\s*)?")
 # The tokens of valid JSON5 that show which keys an object has: strings, comments, braces, colons and bare words.
 _TOKEN = re.compile(
@@ -71,8 +84,9 @@ class _Pin(NamedTuple):
 class PlanFile:
     format: str | None = None  # of the experts
     bits: float | None = None
+    size: int | None = None
     group_size: int | None = None
-    dense_bits: int | None = None
+    dense_bits: int | str | None = None
     pinned: dict[tuple[int, str, int], float] = field(default_factory=dict)  # by layer, part and expert
     dense_pins: dict[DenseKey, int] = field(default_factory=dict)
     mix: Mix | None = None
@@ -93,9 +107,12 @@ class PlanFile:
         plan.format = _name(content, FORMAT_KEY, list(formats), path)
         bit_widths = formats[plan.format or default]
         plan.bits = _mean(content.get("bits"), bit_widths, f"{path}: bits")
-        for key, choices in (("group_size", GROUP_SIZES), ("dense_bits", DENSE_BIT_WIDTHS)):
-            if content.get(key) is not None:
-                setattr(plan, key, _choice(content[key], choices, f"{path}: {key}"))
+        if (size := content.get("size")) is not None:
+            plan.size = _size(size, f"{path}: size")
+        if (group_size := content.get("group_size")) is not None:
+            plan.group_size = _choice(group_size, GROUP_SIZES, f"{path}: group_size")
+        if (bits := content.get("dense_bits")) is not None:
+            plan.dense_bits = _named(bits, [AUTO]) or _choice(bits, DENSE_BIT_WIDTHS, f"{path}: dense_bits", AUTO)
         if mix := _name(content, "mix", list(Mix), path):
             plan.mix = Mix(mix)
         if content.get("serving"):
@@ -290,9 +307,17 @@ def _mean(value: Any, bit_widths: Sequence[float], where: str) -> float | None:
     return _number(value)
 
 
-def _choice(value: Any, choices: Sequence[Number], where: str) -> Number:
+def _size(value: Any, where: str) -> int:
+    try:
+        return settings_of(Budget, {"size": value}).size or 0
+    except InputError as error:
+        raise InputError(f"{where} does not work as the flag of the same name. {error}") from error
+
+
+def _choice(value: Any, choices: Sequence[Number], where: str, *words: str) -> Number:
+    """`words` are other values that the caller takes, for the message."""
     if (number := _number(value)) is None or number not in choices:
-        raise InputError(f"{where} has {value!r:.40}. Use {choices_text(choices)}.")
+        raise InputError(f"{where} has {value!r:.40}. Use {choices_text([*choices, *words])}.")
     return choices[choices.index(number)]
 
 

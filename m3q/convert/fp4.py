@@ -26,7 +26,7 @@ from m3q.models.sizes import Blueprint, Build
 from m3q.quantize import pipeline
 from m3q.quantize.job import Job
 from m3q.quantize.output import Matrix, Output, OutputLayout, Report
-from m3q.quantize.sensitivity import Costs
+from m3q.quantize.pipeline import Costs
 
 _ERRORS_ADD_UP = (
     "The input is already quantized, and no original was found, so the errors of both roundings add up. "
@@ -95,7 +95,7 @@ class Fp4Target:
         return Build.uniform(model, self.experts, dict.fromkeys(MXFP8_KINDS, self.dense)).total_bytes
 
     def provisional_layout(self, model: Model) -> OutputLayout:
-        layout, kept_from = self.layout(model, {}), (self.output.index, model) if self.keeps_codes else None
+        layout, kept_from = self.layout(model, None), (self.output.index, model) if self.keeps_codes else None
         require_servable(layout, self.conversion.target, self.progress, kept_from)
         return layout
 

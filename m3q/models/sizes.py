@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -156,6 +156,16 @@ class Build:
     @property
     def stored_bits(self) -> float:
         return 8 * sum(map(self.expert_bytes, self.layer_bits)) / self.model.architecture.expert_weights
+
+    @property
+    def dense_widths(self) -> dict[str, float]:
+        """The mean bit width of each kind of dense matrix that the model has, and of its head and embedding."""
+        bits, counts = defaultdict[str, int](int), defaultdict[str, int](int)
+        for role, shape in self.model.architecture.other_shapes.items():
+            if dense_key(role):
+                bits[role.kind.value] += self.others.get(role, PLAIN).bits * math.prod(shape)
+                counts[role.kind.value] += math.prod(shape)
+        return {kind: bits[kind] / counts[kind] for kind in sorted(counts)}
 
     @property
     def sizes(self) -> dict[str, Any]:

@@ -67,6 +67,24 @@ def layer_ranges(layers: Sequence[int], experts: int, mix: Mix, pinned: Pins, bi
     return np.array([np.average(each, axis=(1, 2), weights=sizes) for each in ends])
 
 
+def bits_at_prices(
+    costs: Mapping[int, LayerCosts], prices: np.ndarray, mix: Mix, pinned: Pins, bit_widths: BitWidths
+) -> np.ndarray:
+    """The experts' mean bit width if they take every bit that saves more than a price, for each price.
+
+    A price is in nats a token for one bit of that mean.
+    """
+    layers = sorted(costs)
+    table = np.stack([_trusted(costs[layer]) for layer in layers])
+    items = table.sum((1, 2), keepdims=True) if mix is Mix.LAYER else table
+    fixed, sizes = _items(layers, table.shape[2], mix, pinned)
+    least = least_bits(layers, table.shape[2], mix, pinned, bit_widths)
+    if not (is_open := fixed == 0).any() or len(bit_widths) == 1:
+        return np.full(len(prices), least)
+    rates, _, _, extra = _upgrades(items[is_open], np.outer(sizes[is_open], bit_widths))
+    return least + np.append(0, np.cumsum(extra))[np.searchsorted(-rates * sizes.sum(), -prices)] / sizes.sum()
+
+
 def predicted_loss(costs: Mapping[int, LayerCosts], chosen: Mapping[int, LayerWidths], bit_widths: BitWidths) -> float:
     """The KL of a choice in nats a token, before tuning wins any of it back."""
     places = {layer: np.searchsorted(bit_widths, np.array(parts))[..., None] for layer, parts in chosen.items()}
@@ -142,22 +160,28 @@ def cheapest_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.n
 
 def priced_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
     """Take the upgrades that save the most for their size, until one does not fit."""
+    _, item, option, extra = _upgrades(costs, sizes)
+    accepted = np.cumsum(extra) <= capacity - sizes[:, 0].sum()
+    choice = np.zeros(len(costs), dtype=np.int64)
+    np.maximum.at(choice, item[accepted], option[accepted])
+    return choice
+
+
+def _upgrades(costs: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    """Every useful upgrade, the best first: what it saves for its size, its item, its option and its extra size."""
     items = np.arange(len(costs))
     current = np.zeros(len(costs), dtype=np.int64)
     last_rate = np.full(len(costs), np.inf)
     upgrades = []
     for _ in range(costs.shape[1] - 1):  # walks each item's lower convex hull
         growth = sizes - sizes[items, current, None]
-        rates = np.where(growth > 0, (costs[items, current, None] - costs) / np.maximum(growth, 1), -np.inf)
+        rates = np.where(growth > 0, (costs[items, current, None] - costs) / np.where(growth > 0, growth, 1), -np.inf)
         target = rates.argmax(1)
         last_rate = np.minimum(last_rate, rates[items, target])  # rounding must not reorder an item's steps
         useful = last_rate > 0
         upgrades.append((last_rate[useful], items[useful], target[useful], growth[items, target][useful]))
         current = np.where(useful, target, current)
 
-    rate, item, option, extra = (np.concatenate(column) for column in zip(*upgrades, strict=True))
-    order = np.argsort(-rate, kind="stable")
-    accepted = order[np.cumsum(extra[order]) <= capacity - sizes[:, 0].sum()]
-    choice = np.zeros(len(costs), dtype=np.int64)
-    np.maximum.at(choice, item[accepted], option[accepted])
-    return choice
+    columns = [np.concatenate(column) for column in zip(*upgrades, strict=True)]
+    order = np.argsort(-columns[0], kind="stable")
+    return [column[order] for column in columns]

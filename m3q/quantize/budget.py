@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from m3q.configs.budget import (
     ServingBudget,
 )
 from m3q.configs.gpus import GIB, Gpus
-from m3q.configs.measurement import LayerCosts
+from m3q.configs.measurement import LayerCosts, Measurement
 from m3q.configs.plan import (
+    AUTO,
     DEFAULT_FORMAT,
     FUSED_GROUPS,
     GROUP_SIZES,
@@ -31,14 +32,15 @@ from m3q.configs.plan import (
 )
 from m3q.configs.plan_file import PlanFile
 from m3q.configs.recipe import Engine, Recipe
-from m3q.configs.units import size_text
+from m3q.configs.units import parse_size, size_text
 from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme, Shape
 from m3q.formats.table import INT, format_named, plugin_formats
 from m3q.models.memory import GpuMemory, Layout, Load, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
 from m3q.models.roles import TABLE_KINDS, Kind
-from m3q.models.sizes import Blueprint, Build, dense_schemes, extent_of
-from m3q.quantize.allocate import Pins, even_costs, layer_ranges, least_bits, solve
+from m3q.models.sizes import Blueprint, Build, dense_key, dense_schemes, extent_of
+from m3q.quantize.allocate import Pins, bits_at_prices, even_costs, layer_ranges, least_bits, predicted_loss, solve
+from m3q.quantize.dense_widths import CostTable, Ladder, Widths, cost_table, floor
 
 _STEP = 1000  # a derived ceiling is a whole number of thousandths of a bit
 
@@ -51,6 +53,8 @@ class Problem:
     budget: Budget
     file: PlanFile
     gpus: Gpus | None
+    measurement: Measurement | None = None
+    defaults_to_auto: bool = True  # for `dense_bits`. A run that 0.1.0 began keeps that release's default.
 
     @classmethod
     def of(cls, config: Mapping[str, Any], budget: Budget) -> "Problem":
@@ -64,10 +68,12 @@ class Problem:
         least, *_, most = formats[budget.format or file.format or key] * 2
         if budget.bits is not None and not least <= budget.bits <= most:
             raise InputError(f"--bits is {budget.bits}. Give a number from {least} to {most}.")
-        if file.serving:
-            if file.serving.gpus and budget.gpus is None and not budget.size:  # other GPUs would get their own ceiling
-                budget = replace(budget, bits=budget.bits or file.bits)
-            budget = replace(budget, **file.serving.given | budget.given)
+        has_limit = file.size or (file.serving and file.serving.gpus)
+        if has_limit and budget.gpus is None and not budget.size:  # other GPUs would get their own ceiling
+            budget = replace(budget, bits=budget.bits or file.bits)
+        if file.size or file.serving:
+            serving = file.serving.given if file.serving else {}
+            budget = replace(budget, size=budget.size or file.size, **serving | budget.given)
         budget.require_gpus_for_load()
         gpus = None if budget.gpus is None else named_gpus(budget.gpus)
         if gpus and is_auto(budget.gpus or ""):  # it would mean other GPUs on another machine
@@ -95,21 +101,76 @@ class Problem:
         return self.budget.group_size or self.file.group_size or DEFAULT_GROUP_SIZE
 
     @property
+    def _asked_dense_bits(self) -> int | str | None:
+        return self.budget.dense_bits or self.file.dense_bits
+
+    @property
     def dense_bits(self) -> int:
-        return self.budget.dense_bits or self.file.dense_bits or DEFAULT_DENSE_BITS
+        """The bit width of the dense matrices that `dense_pins` does not have."""
+        return asked if isinstance(asked := self._asked_dense_bits, int) else DEFAULT_DENSE_BITS
+
+    @cached_property
+    def has_auto_dense_bits(self) -> bool:
+        """Whether the solver chooses the widths of dense matrices, the head and the embedding."""
+        if self._asked_dense_bits:
+            return self._asked_dense_bits == AUTO
+        return self.defaults_to_auto and self._asked_bits is None and self._needs_plugin_anyway
 
     @property
     def mix(self) -> Mix:
         return self.budget.mix or self.file.mix or Mix.EXPERT
 
     @cached_property
-    def dense_pins(self) -> dict[DenseKey, int]:
+    def dense_pins(self) -> Widths:
         """The bit widths of dense matrices that need not be `dense_bits`, and of a quantized head or embedding."""
-        is_open = not (self.budget.dense_bits or self.file.dense_bits)
-        return (
-            dict.fromkeys([*self._beside_indexer, *self._unpackable] if is_open else (), UNQUANTIZED)
-            | self.file.dense_pins
-        )
+        default = self._plan({}, {})
+        return self.fixed_pins | {key: bits for key, bits in self._solved.items() if bits != default.dense_bits_of(key)}
+
+    @cached_property
+    def fixed_pins(self) -> Widths:
+        """Those of `dense_pins` that the solver does not choose."""
+        left = [] if isinstance(self._asked_dense_bits, int) else self._unpackable
+        left += [] if self._asked_dense_bits or self.has_auto_dense_bits else self._beside_indexer
+        return dict.fromkeys(left, UNQUANTIZED) | self.file.dense_pins
+
+    @cached_property
+    def _open_keys(self) -> list[DenseKey]:
+        shapes = self.model.architecture.other_shapes if self.has_auto_dense_bits else {}
+        keys = (key for role, shape in shapes.items() if (key := dense_key(role)) and not shape[1] % self.group_size)
+        return [key for key in dict.fromkeys(keys) if key not in self.fixed_pins]
+
+    @cached_property
+    def _dense_costs(self) -> CostTable:
+        return cost_table(self.measurement.dense if self.measurement else (), self.model.architecture)
+
+    @property
+    def _is_dense_measured(self) -> bool:
+        return all(key in self._dense_costs for key in self._open_keys)
+
+    @cached_property
+    def _solved(self) -> Widths:
+        """The widths that `--dense-bits auto` chooses. The experts then get all that is left."""
+        if not (keys := self._open_keys):
+            return {}
+        ladder = Ladder.typical(keys)
+        if self.measurement and self._is_dense_measured:
+            experts = partial(
+                bits_at_prices,
+                self.measurement.layers,
+                mix=self.mix,
+                pinned=self.file.pinned,
+                bit_widths=self.bit_widths,
+            )
+            ladder = Ladder.measured(keys, self._dense_costs, self.model.architecture, self.group_size, experts)
+
+        def fits(widths: Widths, bits: float) -> bool:
+            may_pass_source = self._asked_bits is not None or bits <= self.least_bits
+            if self._asked_bits is None:  # `most_bits` takes whole thousandths
+                bits = math.ceil(min(bits, self._layer_ranges[1].mean()) * _STEP) / _STEP
+            build = self._at(bits, self.fixed_pins | widths)
+            return self.fits(build) and (may_pass_source or build.total_bytes < self.source_bytes)
+
+        return ladder.climb(fits, self.least_bits, self._asked_bits)
 
     @property
     def _unpackable(self) -> list[DenseKey]:
@@ -124,14 +185,21 @@ class Problem:
 
     @property
     def needs_plugin(self) -> bool:
+        return self.has_auto_dense_bits or self._needs_plugin_anyway
+
+    @property
+    def _needs_plugin_anyway(self) -> bool:
+        """Whether it does with no `--dense-bits auto`."""
         fused = (key for key in self._beside_indexer if key[0] == FUSED_GROUPS[Kind.ATTENTION][0])
-        bit_widths = {self.dense_pins.get(key, self.dense_bits) for key in fused}
-        return not self._has_stock_experts or self.packs_tables or bool(bit_widths - {UNQUANTIZED})
+        bit_widths = {self.file.dense_pins.get(key, self._asked_dense_bits or UNQUANTIZED) for key in fused}
+        bit_widths |= {bits for (_, layer), bits in self.file.dense_pins.items() if layer is None}
+        return not self._has_stock_experts or bool(bit_widths - {UNQUANTIZED})
 
     @property
     def packs_tables(self) -> bool:
         """Whether the head or the embedding may be quantized."""
-        return any(layer is None and bits != UNQUANTIZED for (_, layer), bits in self.file.dense_pins.items())
+        pinned = (bits for (_, layer), bits in self.file.dense_pins.items() if layer is None)
+        return self.has_auto_dense_bits or any(bits != UNQUANTIZED for bits in pinned)
 
     @property
     def _has_stock_experts(self) -> bool:
@@ -152,7 +220,23 @@ class Problem:
             notes.append("Attention beside the indexer stays unquantized, so that vLLM needs no plugin.")
         if self.source_fits:
             notes.append(f"The source fits {self.gpus} as it is, so `m3q serve` can run it with nothing lost.")
-        return notes
+        if any(bits < floor(key) for key, bits in self._solved.items()):
+            notes.append(
+                "warning: This budget fits only with dense matrices under 4 bits or a head under 6, which loses much. "
+                "Raise it if you can."
+            )
+        return notes + ([self.dense_note] if self.dense_note else [])
+
+    @property
+    def dense_note(self) -> str | None:
+        """The last of `notes`: what `--dense-bits auto` chose, and whether it only assumed that."""
+        if not self._open_keys:
+            return None
+        widths = self.at(self.bits).dense_widths.items()
+        means = ", ".join(f"{kind.replace('_', ' ').replace('mlp', 'MLP')} {bits:.3g}" for kind, bits in widths)
+        if self._is_dense_measured:
+            return f"--dense-bits auto chose these mean widths: {means}."
+        return f"With no measurement of the dense matrices, --dense-bits auto assumes typical widths: {means}."
 
     @property
     def source_bytes(self) -> int:
@@ -186,11 +270,25 @@ class Problem:
     @cached_property
     def bits(self) -> float:
         """The ceiling on the experts' mean bit width. If nothing fits, it is the lowest mean possible."""
+        return self._asked_bits or self.most_bits or self.least_bits
+
+    @property
+    def _asked_bits(self) -> float | None:
+        """The experts' mean bit width, unless it is to follow from a size or from GPUs."""
         if self.is_settled:
             return self.least_bits
-        if asked := self.budget.bits or (None if self.budget.size or self.gpus else self.file.bits):
-            return asked
-        return self.most_bits or self.least_bits
+        return self.budget.bits or (None if self.budget.size or self.gpus else self.file.bits)
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The values of `--bits` and `--size` that, with the serving flags, set this problem again."""
+        if not self.has_auto_dense_bits:
+            return {"bits": self.bits}
+        # The experts' mean will follow from the measurement, so it cannot stand for the size.
+        if not (size := self.budget.size):
+            return {"bits": self._asked_bits}
+        text = size_text(size).replace(" ", "")
+        return {"bits": self._asked_bits, "size": text if parse_size(text, "--size") == size else f"{size}B"}
 
     @cached_property
     def most_bits(self) -> float | None:
@@ -219,13 +317,16 @@ class Problem:
 
     def at(self, bits: float) -> Build:
         """The model at this mean bit width, spread as evenly over the layers as the pins allow."""
+        return self._at(bits, self.dense_pins)
+
+    def _at(self, bits: float, dense_pins: Widths) -> Build:
         layers = self.model.architecture.moe_layers
         means = [bits] * len(layers)
         if self.file.pinned:
             least, most = self._layer_ranges
             room = (most - least).mean()
             means = (least + (most - least) * (bits - least.mean()) / room if room else least).tolist()
-        build = Build.planned(self.model, self.plan_with({}))
+        build = Build.planned(self.model, self._plan({}, dense_pins))
         return replace(build, layer_bits=dict(zip(layers, means, strict=True)))
 
     @cached_property
@@ -253,11 +354,21 @@ class Problem:
 
     def plan_with(self, layers: Mapping[int, LayerWidths]) -> Plan:
         """The plan that gives the experts these bit widths."""
-        return Plan(self.group_size, self.dense_bits, layers, self.dense_pins, self.serving, self.format)
+        return replace(self._plan(layers, self.dense_pins), serving=self.serving)
+
+    def _plan(self, layers: Mapping[int, LayerWidths], dense_pins: Widths) -> Plan:
+        return Plan(self.group_size, self.dense_bits, layers, dense_pins, None, self.format)
+
+    def loss(self, plan: Plan) -> float | None:
+        """The predicted KL of a plan in nats a token, before tuning. None with no measurement."""
+        if not self.measurement:
+            return None
+        dense = sum(costs[plan.dense_bits_of(key)] for key, costs in self._dense_costs.items())
+        return predicted_loss(self.measurement.layers, plan.layers, self.bit_widths) + dense
 
     def plan(self, costs: Mapping[int, LayerCosts] | None = None) -> Plan:
-        """Solve for the bit widths. With no costs they are spread evenly, which predicts any solution's size."""
-        architecture = self.model.architecture
+        """Solve for the bit widths. With no costs or measurement they are spread evenly, which predicts the size."""
+        architecture, costs = self.model.architecture, costs or (self.measurement.layers if self.measurement else None)
         costs = costs or even_costs(architecture.moe_layers, architecture.experts, self.bit_widths)
         # In a pipeline, one stage can overflow though the mean fits. It is then held to what its GPUs take, and the
         # other stages share the bits that it gives up.
@@ -336,7 +447,7 @@ class Problem:
         architecture = self.model.architecture
         matrices = [
             (f"{role.kind} {role.part}".strip(), architecture.other_shapes[role], INT.scheme(scheme.bits, group_size))
-            for role, scheme in dense_schemes(architecture, self.plan_with({})).items()
+            for role, scheme in dense_schemes(architecture, self._plan({}, self.fixed_pins)).items()
         ]
         gate = architecture.expert_width, architecture.hidden_size
         for scheme in self._expert_schemes(group_size):
@@ -368,8 +479,9 @@ def shortfall(problem: Problem) -> str:
 
     if problem.most_bits and problem.most_bits < problem.bits and not problem.is_settled:
         ways.append(f"--bits {problem.most_bits:g}")
-    if problem.dense_bits > 4 and helps(dense_bits=4):
-        ways.append("--dense-bits 4")
+    if not problem.has_auto_dense_bits and not problem.file.dense_bits:
+        choices = [AUTO, 4] if problem.dense_bits > 4 else []
+        ways += [f"--dense-bits {choice}" for choice in choices if helps(dense_bits=choice)][:1]
     share, gpus = problem.share(build), problem.gpus
     if not share or not gpus or share.spare_bytes >= 0:
         fault = f"takes {size_text(build.total_bytes)}, over --size {size_text(budget.size or 0)}"

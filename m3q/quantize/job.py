@@ -45,6 +45,7 @@ class Job:
     are_windows_pinned: bool = False  # by an unfinished run of a release that drew other windows from these files
     engine: Engine = Engine.M3Q
     costed_scheme: Scheme | None = None  # the format and group size for which to predict each expert's costs
+    dense_group_size: int | None = None  # with it, the costs of dense matrices are predicted too
     chooses_widths: bool = False
     packs_tables: bool = False  # whether the head or the embedding may be quantized
     measures_input_scales: bool = False

@@ -10,6 +10,7 @@ from typing import NoReturn, Protocol
 import torch
 
 from m3q.configs.manifest import Manifest
+from m3q.configs.measurement import Measurement
 from m3q.configs.progress import QUIET, Progress
 from m3q.distributed.group import ALONE, ProcessGroup, RankLost
 from m3q.distributed.launch import follow_leader, process_group
@@ -21,11 +22,13 @@ from m3q.quantize.job import Job
 from m3q.quantize.layers import quantize_layers
 from m3q.quantize.output import Output, OutputLayout, Report
 from m3q.quantize.resources import require_room
-from m3q.quantize.sensitivity import Costs, measure
+from m3q.quantize.sensitivity import head_hessian, measure
 from m3q.quantize.sensitivity_cache import SensitivityCache
 from m3q.quantize.tables import quantize_tables
 
 _MODULE = "m3q.quantize.pipeline"  # which each further rank runs
+
+Costs = Measurement | None  # None unless the job measured them
 
 
 class Target(Protocol):
@@ -43,7 +46,7 @@ class Target(Protocol):
         """Return a layout that is final outside the layers, but for packed tables. It may refuse the source."""
 
     def layout(self, model: Model, costs: Costs) -> OutputLayout:
-        """Return the final layout. `costs` is empty unless the job measured them."""
+        """Return the final layout."""
 
     def publish(self, layout: OutputLayout, costs: Costs, reports: list[Report]) -> Manifest: ...
 
@@ -68,7 +71,8 @@ def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite
             layout = target.layout(stream.model, costs)
             if job.packs_tables and not output.work.has_shard(layout.shards[0]):
                 stream.model.expect([None], experts=())
-                output.work.stage_shard(layout.shards[0], quantize_tables(job, stream.model, layout.quantized, None))
+                tables = quantize_tables(job, stream.model, layout.quantized, head_hessian(output.work, job.device))
+                output.work.stage_shard(layout.shards[0], tables)
             return layout
 
         layout, costs, reports = _passes(job, stream, SharedStore(output.work, stream.ranks), lay_out, progress)
@@ -81,8 +85,9 @@ def _passes(
 ) -> tuple[OutputLayout | None, Costs, list[Report]]:
     """Measure and quantize, on every rank. Only rank 0 calls `lay_out`, and gets the layout."""
     job.require_one_source(stream.ranks)
-    windows = job.measured_windows
-    costs = measure(stream, windows, job.costed_scheme, job.recipe.seed, store, progress) if len(windows) else {}
+    costs = None
+    if len(windows := job.measured_windows):
+        costs = measure(stream, windows, job.costed_scheme, job.dense_group_size, job.recipe.seed, store, progress)
     layout = lay_out(costs) if stream.ranks.is_leader else None
     return layout, costs, quantize_layers(job, stream, store, layout, progress)
 

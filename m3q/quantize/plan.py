@@ -21,13 +21,12 @@ from m3q.models.index import quantization_section, with_side_file
 from m3q.models.roles import MXFP8_KINDS
 from m3q.models.serve_options import Served, ServeOptions, serve_options
 from m3q.models.sizes import Build
-from m3q.quantize.allocate import predicted_loss
 from m3q.quantize.budget import Problem, shortfall
 from m3q.quantize.device import CUDA_OVERHEAD
 from m3q.quantize.needs import Needs, stream_names
 from m3q.quantize.plan_files import (
     curve_svg,
-    find_costs,
+    find_measurement,
     is_replaceable,
     loss_curve,
     open_plan,
@@ -55,15 +54,16 @@ def plan(
     problem = Problem.of(config, budget)
     problem = replace(problem, model=replace(problem.model, source_bytes=original.get("total_bytes")))
     require_writable(output, plot, source)
+    problem = replace(problem, measurement=find_measurement(measurement, source, problem, progress))
     for note in problem.notes:
         progress.say(note)
-    costs = find_costs(measurement, source, problem, progress)
+    costs = problem.measurement.layers if problem.measurement else None
     if plot and not costs:
         raise InputError("--plot needs a measurement. Name an output of `m3q quantize`, or give --measurement.")
     chosen = problem.plan(costs)
     build = Build.planned(problem.model, chosen)
     fit, output = _fit(problem, build), output if problem.fits(build) else None
-    loss = predicted_loss(costs, chosen.layers, problem.bit_widths) if costs else None
+    loss = problem.loss(chosen)
     curve = loss_curve(problem, costs) if costs else None
 
     if output:
@@ -130,7 +130,7 @@ def commands(
     folder = f"{PurePath(name).name}-{bits:.4g}bit{format_suffix(problem.format)}"
     flags: dict[str, Any] = {"plan": plan_file}
     if not plan_file:
-        flags = {"bits": problem.bits} | {key: getattr(budget, key) for key in ("plan", "dense_bits", "group_size")}
+        flags = problem.limits | {key: getattr(budget, key) for key in ("plan", "dense_bits", "group_size")}
         flags |= {"format": None if problem.format == DEFAULT_FORMAT else problem.format} | budget.given
     flags |= {"mix": budget.mix, "lora": source.get("adapter")}
     words = ["m3q", "quantize", f"{name}@{source['revision']}" if source.get("revision") else name]

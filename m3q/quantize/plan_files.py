@@ -10,7 +10,7 @@ from m3q.checkpoint.ownership import require_outside
 from m3q.checkpoint.source import Source
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest
 from m3q.configs.measurement import LayerCosts, Measurement
-from m3q.configs.plan import Plan
+from m3q.configs.plan import AUTO, Plan
 from m3q.configs.plan_file import MAX_PLAN_BYTES
 from m3q.configs.progress import Progress
 from m3q.configs.stored import replacing
@@ -18,15 +18,13 @@ from m3q.configs.units import cache_home
 from m3q.errors import InputError
 from m3q.models.sizes import Build
 from m3q.plotting import figure_of, svg_of
-from m3q.quantize.allocate import predicted_loss, solve
+from m3q.quantize.allocate import solve
 from m3q.quantize.budget import Problem
 
 _CURVE_BITS = (1.5, 1.75, 2.0, 2.25, 2.5, 2.75, 3.0, 3.25, 3.5, 3.75, 4.0, 4.5, 5.0, 6.0)
 
 
-def find_costs(
-    given: Path | None, source: Source, problem: Problem, progress: Progress
-) -> Mapping[int, LayerCosts] | None:
+def find_measurement(given: Path | None, source: Source, problem: Problem, progress: Progress) -> Measurement | None:
     """Load the measurement that is given, or else the checkpoint's own, or that of the source's newest output here."""
     path = given or (source.folder if (source.folder / MEASUREMENT_FILE).is_file() else _newest_output(source, problem))
     if not path:
@@ -47,7 +45,7 @@ def find_costs(
     progress.say(f"Solving with the measurement in {path}.")
     if (measured := measurement.made_from.get("group_size", problem.group_size)) != problem.group_size:
         progress.say(f"warning: It is for groups of {measured}, so its widths suit {problem.group_size} less well.")
-    return measurement.layers
+    return measurement
 
 
 def _newest_output(source: Source, problem: Problem) -> Path | None:
@@ -60,13 +58,12 @@ def _newest_output(source: Source, problem: Problem) -> Path | None:
 
 
 def loss_curve(problem: Problem, costs: Mapping[int, LayerCosts]) -> list[dict[str, Any]]:
-    """The size and predicted loss at each of some means within the format's range."""
+    """The size and predicted loss at each of some means within the format's range, with the problem's dense widths."""
     points, bit_widths = [], problem.bit_widths
     for bits in _CURVE_BITS:
         if bit_widths[0] <= bits <= bit_widths[-1]:
             plan = problem.plan_with(solve(costs, bits, problem.mix, None, bit_widths, is_exact=False))
-            loss = predicted_loss(costs, plan.layers, bit_widths)
-            points.append(Build.planned(problem.model, plan).sizes | {"loss": loss})
+            points.append(Build.planned(problem.model, plan).sizes | {"loss": problem.loss(plan)})
     return points
 
 
@@ -123,9 +120,9 @@ def _receipt(content: bytes) -> Path:
 def open_plan(problem: Problem, chosen: Plan) -> dict[str, Any]:
     """Keep the budget and the user's pins, and leave the other bit widths for `quantize` to measure."""
     left_open = {
-        "bits": problem.bits,
+        **problem.limits,
         "mix": problem.mix,
-        "dense_bits": problem.budget.dense_bits or problem.file.dense_bits,
+        "dense_bits": AUTO if problem.has_auto_dense_bits else problem.budget.dense_bits or problem.file.dense_bits,
         "pins": problem.file.written_pins,
         "layers": problem.file.written_layers,
     }

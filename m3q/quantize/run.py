@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,8 +15,7 @@ from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder
 from m3q.checkpoint.writer import Entry
 from m3q.configs.manifest import MEASUREMENT_FILE, PLAN_FILE, Manifest
-from m3q.configs.measurement import Measurement
-from m3q.configs.plan import BIT_WIDTHS, DEFAULT_FORMAT, PLAN_FORMAT, Plan, by_role, format_entry
+from m3q.configs.plan import AUTO, BIT_WIDTHS, DEFAULT_FORMAT, PLAN_FORMAT, Plan, by_role, format_entry
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED, transformers_reads, with_quantization
 from m3q.configs.recipe import Effort, Recipe
@@ -34,7 +34,7 @@ from m3q.quantize import pipeline
 from m3q.quantize.budget import Problem, shortfall
 from m3q.quantize.job import Job
 from m3q.quantize.output import Matrix, Output, OutputLayout, Report, shards_by_layer
-from m3q.quantize.sensitivity import Costs
+from m3q.quantize.pipeline import Costs
 
 
 @torch.no_grad()
@@ -62,27 +62,21 @@ class BudgetTarget:
         problem = _fitting(Problem.of(read_config(source.folder), recipe))
         index = _sound_index(source, progress)
         output = Output.of(work, source, index, holder=source)
-        problem = _fitting(replace(problem, model=Blueprint.indexed(index)))
+        problem = _fitting(_as_begun(replace(problem, model=Blueprint.indexed(index)), output))
         for note in problem.notes:
-            progress.say(note)
+            if note != problem.dense_note:  # that waits for the measuring pass
+                progress.say(note)
         scheme = format_named(problem.format).scheme(group_size=problem.group_size)
-        pins = sorted(problem.file.pinned.items()), by_role(problem.dense_pins)
-        settings = {
-            **format_entry(problem.format),
-            "bits": problem.bits,
-            "dense_bits": problem.dense_bits,
-            "group_size": problem.group_size,
-            "mix": problem.mix.value,
-            "plan": digest(pins) if any(pins) else None,
-        }
-        output = output.with_settings(settings, problem.serving)
+        has_whole_groups = not index.architecture.hidden_size % problem.group_size
+        output = output.with_settings(_settings(problem), problem.serving)
         job = Job.prepare(
             output,
             recipe,
             progress,
             engine=recipe.engine,
             costed_scheme=scheme,
-            chooses_widths=not problem.is_settled,
+            dense_group_size=problem.group_size if has_whole_groups else None,
+            chooses_widths=not problem.is_settled or problem.has_auto_dense_bits,
             packs_tables=problem.packs_tables,
         )
         return cls(recipe, problem, job, output.with_settings(job.settings, problem.serving), progress)
@@ -98,7 +92,10 @@ class BudgetTarget:
         """The widths are solved once: a newer solver must not change them under the layers already written."""
         work = self.output.work
         if not work.has_staged(PLAN_FILE):
-            work.stage(PLAN_FILE, PLAN_FORMAT.encode(self.problem.plan(costs).to_json()), resumable=True)
+            problem = replace(self.problem, measurement=costs)
+            work.stage(PLAN_FILE, PLAN_FORMAT.encode(problem.plan().to_json()), resumable=True)
+            if problem.dense_note:
+                self.progress.say(problem.dense_note)
         layout = _layout_of(model, self._staged_plan(), self.job.effort)
         bits = f"{layout.index.expert_bits:.3f} bits, {layout.index.stored_bits:.3f} as stored"
         self.progress.say(f"Plan: experts at {bits}; {size_text(layout.index.total_bytes)} in all.")
@@ -111,10 +108,11 @@ class BudgetTarget:
         if costs:
             made_from = {key: settings[key] for key in ("source", "calibration", "group_size", "seed")}
             made_from |= {"tokens": job.measured_windows.numel(), **format_entry(plan.format)}
-            measurement = Measurement(made_from, costs, self.problem.bit_widths)
+            measurement = replace(costs, made_from=made_from, bit_widths=self.problem.bit_widths)
             own_files[MEASUREMENT_FILE] = measurement.encode()
             # The tuner's count of tokens replaces this one, if it made one.
-            reports = [({"tokens": costs[n].tokens} if n in costs else {}) | each for n, each in enumerate(reports)]
+            counts = {index: {"tokens": found.tokens} for index, found in costs.layers.items()}
+            reports = [counts.get(n, {}) | each for n, each in enumerate(reports)]
         manifest = self.output.complete(layout, own_files, reports)
         manifest = replace(manifest, calibration=job.calibration.describe() if job.calibration else None)
 
@@ -127,6 +125,31 @@ class BudgetTarget:
 
     def _staged_plan(self) -> Plan:
         return Plan.load(self.output.work.staged / PLAN_FILE)
+
+
+def _settings(problem: Problem) -> dict[str, Any]:
+    """What decides the output's tensors, of all that the problem knows."""
+    pins = sorted(problem.file.pinned.items()), by_role(problem.fixed_pins)
+    is_auto = problem.has_auto_dense_bits
+    return {
+        **format_entry(problem.format),
+        **problem.limits,
+        **((problem.serving or {}) if is_auto and problem.gpus else {}),
+        "dense_bits": AUTO if is_auto else problem.dense_bits,
+        "group_size": problem.group_size,
+        "mix": problem.mix.value,
+        "plan": digest(pins) if any(pins) else None,
+    }
+
+
+def _as_begun(problem: Problem, output: Output) -> Problem:
+    """If 0.1.0 began this run, keep what its flags meant then: dense matrices at 8 bits, and its count for the GPUs."""
+    if not output.work.began_in_version_1():
+        return problem
+    earlier, bits = replace(problem, defaults_to_auto=False), output.work.earlier_settings().get("bits")
+    if earlier.gpus and not earlier.budget.bits and bits and earlier.fits(earlier.at(bits)):
+        earlier = replace(earlier, budget=replace(earlier.budget, bits=bits))
+    return earlier if output.work.agrees_with(output.with_settings(_settings(earlier), None).identity) else problem
 
 
 def _fitting(problem: Problem) -> Problem:

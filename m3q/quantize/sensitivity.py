@@ -1,78 +1,103 @@
-"""The measuring pass: what rounding each expert would cost, and each layer's output Hessian.
+"""The measuring pass: what rounding each matrix would cost, and each layer's output Hessian.
 
 It runs forward with each layer's input set aside on disk, then backward, and resumes by layer. Rounding errors act as
 independent noise, so an error `e` in weight `[o, i]` costs a KL of `e² / 2 * Σ_tokens gradient[o]² * input[i]²`.
 Nothing is fitted to the tokens, so nothing overfits them.
 """
 
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
 from m3q.checkpoint.store import Store
-from m3q.configs.measurement import LayerCosts
+from m3q.configs.measurement import DenseCosts, LayerCosts, Measurement
 from m3q.configs.progress import Progress
 from m3q.distributed.store import SharedStore
 from m3q.formats.base import Scheme
 from m3q.models.architecture import Architecture
 from m3q.models.layer import Dispatch, Layer, require_finite_output
 from m3q.models.stream import Head, StreamedModel
+from m3q.quantize.dense_costs import HeadMeter, LayerMeter, embedding_costs, group_sensitivity
 from m3q.quantize.device import kernels_for
-from m3q.quantize.hessian import damped, direction_gram, product
+from m3q.quantize.hessian import damped, direction_gram
 
 _INPUT = "measure/passing/input-{}.safetensors".format
 _GRADIENT = "measure/passing/gradient-{}.safetensors".format  # at the layer's input
 _COSTS = "measure/costs-{}.json".format
 _HESSIAN = "measure/metric-{}.safetensors".format
+_HEAD_HESSIAN = "measure/head-hessian.safetensors"
 _LOGIT_TOKENS = 512
-
-Costs = dict[int, LayerCosts]  # by layer
+_DENSE = "dense"  # in a record of costs, beside the fields of `LayerCosts`
 
 
 def measure(
     stream: StreamedModel,
     windows: torch.Tensor,
     scheme: Scheme | None,
+    dense_group_size: int | None,
     seed: int,
     store: SharedStore,
     progress: Progress,
-) -> Costs:
-    """Leave the output Hessians in the store, and return the costs at each bit width of `scheme`'s format, if any."""
+) -> Measurement | None:
+    """Leave the Hessians in the store. With a `scheme`, return the costs at each bit width of its format.
+
+    With a `dense_group_size` as well, those of dense matrices, the head and the embedding are among them.
+    """
     architecture = stream.model.architecture
-    first, end = architecture.moe_layers[0], architecture.layers
-    done = store.ask(lambda work: _measured_from(work, architecture, with_costs=bool(scheme)))
+    if store.ask(lambda work: _lacks_dense_costs(work, architecture)):
+        dense_group_size = None
+    results = result_names(architecture, with_costs=bool(scheme), with_dense=bool(dense_group_size))
+    first, end = min(results), architecture.layers
+    done = store.ask(lambda work: _measured_from(work, results))
     if done > first:
         reached = store.ask(lambda work: next((n for n in range(done, end + 1) if work.has(_GRADIENT(n))), None))
-        hidden = _forward(stream, windows, end + 1 if reached is None else reached, store, progress)
+        hidden = _forward(stream, windows, range(first, end + 1 if reached is None else reached), store, progress)
         if hidden is not None:
-            with store.writer() as later:
-                later(Store.save_tensor, _GRADIENT(end), _through_head(stream, hidden, seed))
+            _through_head(stream, hidden, dense_group_size, seed, store)
         del hidden
-        _backward(stream, end if reached is None else reached, scheme, store, progress)
+        _backward(stream, range(first, end if reached is None else reached), scheme, dense_group_size, store, progress)
     store.ask(lambda work: work.discard("measure/passing"))
-    layers = architecture.moe_layers if scheme else ()
-    return store.ask(lambda work: {index: LayerCosts(**work.load_record(_COSTS(index))) for index in layers})
+    return store.ask(lambda work: _load_costs(work, results, scheme)) if scheme else None
+
+
+def result_names(architecture: Architecture, *, with_costs: bool, with_dense: bool) -> dict[int, list[str]]:
+    """What the pass leaves in the store, for each layer that it must reach. The head counts as a layer."""
+    first, end = architecture.moe_layers[0], architecture.layers
+    names = {index: [_HESSIAN(index)] if index >= first else [] for index in range(0 if with_dense else first, end)}
+    names |= {end: [_HEAD_HESSIAN]} if with_dense else {}
+    for index in names if with_dense else architecture.moe_layers if with_costs else ():
+        names[index].append(_COSTS(index))
+    return names
 
 
 def is_measured(store: Store, architecture: Architecture) -> bool:
-    return _measured_from(store, architecture, with_costs=False) == architecture.moe_layers[0]
+    results = result_names(architecture, with_costs=False, with_dense=False)
+    return _measured_from(store, results) == min(results)
 
 
-def _measured_from(store: Store, architecture: Architecture, *, with_costs: bool) -> int:
+def _measured_from(store: Store, results: Mapping[int, Sequence[str]]) -> int:
     """The lowest layer from which on all results are there and undamaged."""
-    for index in reversed(range(architecture.moe_layers[0], architecture.layers)):
-        has_costs = not with_costs or index not in architecture.moe_layers or store.has(_COSTS(index))
-        if not has_costs or not store.has(_HESSIAN(index)):
-            return index + 1
-    return architecture.moe_layers[0]
+    return next((index + 1 for index in reversed(results) if not all(map(store.has, results[index]))), min(results))
 
 
-def hessian_names(architecture: Architecture) -> list[str]:
-    return list(map(_HESSIAN, range(architecture.moe_layers[0], architecture.layers)))
+def _lacks_dense_costs(store: Store, architecture: Architecture) -> bool:
+    """Whether a release that measured only experts began this pass. Its run needs no more."""
+    names = map(_COSTS, architecture.moe_layers)
+    return any(store.has(name) and _DENSE not in store.load_record(name) for name in names)
 
 
-def cost_names(architecture: Architecture) -> list[str]:
-    return list(map(_COSTS, architecture.moe_layers))
+def _load_costs(store: Store, results: Mapping[int, Sequence[str]], scheme: Scheme) -> Measurement:
+    records = {index: store.load_record(_COSTS(index)) for index, names in results.items() if _COSTS(index) in names}
+    dense = tuple(DenseCosts(**entry) for record in records.values() for entry in record.pop(_DENSE, ()))
+    layers = {index: LayerCosts(**record) for index, record in records.items() if record}
+    return Measurement({}, layers, scheme.format.bit_widths, dense)
+
+
+def _cost_record(experts: LayerCosts | None, dense: Sequence[DenseCosts] | None) -> dict[str, Any]:
+    return (asdict(experts) if experts else {}) | ({} if dense is None else {_DENSE: list(map(asdict, dense))})
 
 
 def output_hessian(store: SharedStore, layer: int, device: torch.device) -> torch.Tensor:
@@ -80,15 +105,18 @@ def output_hessian(store: SharedStore, layer: int, device: torch.device) -> torc
     return store.load_tensor(_HESSIAN(layer), device)
 
 
+def head_hessian(store: Store, device: torch.device) -> torch.Tensor | None:
+    """Load the head's input Hessian, if it was measured."""
+    return store.load_tensor(_HEAD_HESSIAN, device) if store.has(_HEAD_HESSIAN) else None
+
+
 def _forward(
-    stream: StreamedModel, windows: torch.Tensor, count: int, store: SharedStore, progress: Progress
+    stream: StreamedModel, windows: torch.Tensor, wanted: range, store: SharedStore, progress: Progress
 ) -> torch.Tensor | None:
-    """Save the inputs of the first `count` layers. The head counts as a layer, and its input is returned instead."""
-    layers = stream.model.architecture.layers
+    """Save the inputs of these layers. The head counts as a layer, and its input is returned instead."""
+    layers, count = stream.model.architecture.layers, wanted.stop
     saved = store.ask(lambda work: [index for index in range(min(count, layers)) if work.has(_INPUT(index))])
-    if not (
-        missing := [index for index in range(stream.model.architecture.moe_layers[0], count) if index not in saved]
-    ):
+    if not (missing := [index for index in wanted if index not in saved]):
         return None
     start = max((index for index in saved if index < missing[0]), default=0)
     hidden = store.load_tensor(_INPUT(start), stream.device) if start else stream.embed(windows)
@@ -100,46 +128,77 @@ def _forward(
     return hidden if count > layers else None
 
 
-def _through_head(stream: StreamedModel, hidden: torch.Tensor, seed: int) -> torch.Tensor:
-    """Turn the last hidden states into their gradient, in place.
+def _through_head(
+    stream: StreamedModel, hidden: torch.Tensor, dense_group_size: int | None, seed: int, store: SharedStore
+) -> None:
+    """Turn the last hidden states into their gradient, in place, and save it.
 
     Each window has its own seed, so the number of ranks does not matter.
     """
-    head = stream.head()
+    head, end = stream.head(), stream.model.architecture.layers
+    meter = HeadMeter(head, dense_group_size) if dense_group_size else None
     for number in range(len(hidden))[stream.ranks.rows(len(hidden))]:
-        hidden[number] = head_gradient(head, hidden[number], hash((seed, number)) % 2**63)
-    return stream.ranks.all_gather_rows(hidden)
+        hidden[number] = head_gradient(head, hidden[number], hash((seed, number)) % 2**63, meter)
+    with store.writer() as later:
+        if meter:
+            costs, hessian = meter.results(hidden.shape[:2].numel(), stream.ranks)
+            later(Store.save_tensor, _HEAD_HESSIAN, hessian)
+            later(Store.save_record, _COSTS(end), _cost_record(None, [costs]))
+        later(Store.save_tensor, _GRADIENT(end), stream.ranks.all_gather_rows(hidden))
 
 
 def _backward(
-    stream: StreamedModel, reached: int, scheme: Scheme | None, store: SharedStore, progress: Progress
+    stream: StreamedModel,
+    layers: range,
+    scheme: Scheme | None,
+    dense_group_size: int | None,
+    store: SharedStore,
+    progress: Progress,
 ) -> None:
-    first, layers, ranks = stream.model.architecture.moe_layers[0], stream.model.architecture.layers, stream.ranks
-    gradient = store.load_tensor(_GRADIENT(reached), stream.device)
+    architecture, first, ranks = stream.model.architecture, layers.start, stream.ranks
+    gradient = store.load_tensor(_GRADIENT(layers.stop), stream.device)
     # Fewer tokens give a noisier Hessian, which is then trusted less.
     damping = 0.6 * (gradient.shape[-1] / gradient.shape[:2].numel()) ** 0.5
 
     def commit(
-        work: Store, index: int, hessian: torch.Tensor, costs: LayerCosts | None, passed_on: torch.Tensor
+        work: Store, index: int, hessian: torch.Tensor | None, costs: dict[str, Any], passed_on: torch.Tensor
     ) -> None:
         if costs:
-            work.save_record(_COSTS(index), asdict(costs))
-        work.save_tensor(_HESSIAN(index), hessian)
+            work.save_record(_COSTS(index), costs)
+        if hessian is not None:
+            work.save_tensor(_HESSIAN(index), hessian)
         if index > first:
             work.save_tensor(_GRADIENT(index), passed_on)
         work.discard(_GRADIENT(index + 1))
         work.discard(_INPUT(index))
 
     with store.writer() as later:
-        for index in progress.track("Measuring, backward", range(reached - 1, first - 1, -1), layers - first):
-            hessian = damped(ranks.all_reduce(direction_gram(ranks.own(gradient).flatten(0, 1))), damping).cpu()
+        for index in progress.track("Measuring, backward", layers[::-1], architecture.layers - first):
+            hessian = None
+            if index >= architecture.moe_layers[0]:
+                hessian = damped(ranks.all_reduce(direction_gram(ranks.own(gradient).flatten(0, 1))), damping).cpu()
             layer = stream.layer(index, then=index - 1)
-            costs = step_back(layer, store.load_tensor(_INPUT(index), stream.device), gradient, scheme)
-            require_finite_output(gradient, index)
+            costs = _measure_layer(
+                layer, store.load_tensor(_INPUT(index), stream.device), gradient, scheme, dense_group_size
+            )
             later(commit, index, hessian, costs, store.copy_to_write(gradient))
 
 
-def head_gradient(head: Head, window: torch.Tensor, seed: int) -> torch.Tensor:
+def _measure_layer(
+    layer: Layer, hidden: torch.Tensor, gradient: torch.Tensor, scheme: Scheme | None, dense_group_size: int | None
+) -> dict[str, Any]:
+    """Run `step_back`, and return the layer's record of costs. The first layer's has the embedding's too."""
+    meter = LayerMeter(layer, dense_group_size) if dense_group_size else None
+    with meter.watching(hidden.shape[1]) if meter else nullcontext():
+        experts = step_back(layer, hidden, gradient, scheme)
+    require_finite_output(gradient, layer.index)
+    if not meter or not dense_group_size:
+        return _cost_record(experts, None)
+    embedding = [] if layer.index else [embedding_costs(hidden, gradient, dense_group_size)]
+    return _cost_record(experts, embedding + meter.costs(hidden.shape[:2].numel()))
+
+
+def head_gradient(head: Head, window: torch.Tensor, seed: int, meter: HeadMeter | None = None) -> torch.Tensor:
     """Draw a gradient `g` such that a small change `d` of the hidden states costs a KL of `(g·d)² / 2` on average.
 
     The next-token loss would serve if the text were the model's own. This probe has the same covariance,
@@ -154,6 +213,8 @@ def head_gradient(head: Head, window: torch.Tensor, seed: int) -> torch.Tensor:
         probe = torch.empty_like(odds).random_(2, generator=generator).mul_(2).sub_(1).mul_(odds.sqrt())
         probe -= odds * probe.sum(-1, keepdim=True)
         gradients += torch.autograd.grad(logits, leaf, probe)
+        if meter:
+            meter.add(piece, probe)
     return torch.cat(gradients).view_as(window)
 
 
@@ -208,9 +269,3 @@ def _through_experts(
 def _groups(weight: torch.Tensor, scheme: Scheme) -> int:
     """The groups in a row. In a format that has none, the row counts as one."""
     return weight.shape[1] // scheme.group_size if scheme.group_size else 1
-
-
-def group_sensitivity(inputs: torch.Tensor, gradients: torch.Tensor, group_size: int) -> torch.Tensor:
-    """F32 `[out, groups]`: the KL, summed over these tokens, of noise of variance one in a group of weights."""
-    energy = inputs.square().unflatten(1, (-1, group_size or inputs.shape[1])).sum(-1)
-    return product(gradients.square(), energy) / 2

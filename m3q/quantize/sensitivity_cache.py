@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import suppress
+from itertools import chain
 
 from m3q import __version__
 from m3q.checkpoint.store import WORK_FORMAT, Store
@@ -11,7 +12,7 @@ from m3q.configs.stored import digest
 from m3q.configs.units import cache_home
 from m3q.quantize.job import Job
 from m3q.quantize.output import Output
-from m3q.quantize.sensitivity import cost_names, hessian_names
+from m3q.quantize.sensitivity import result_names
 
 _FREE_MULTIPLE = 4  # a copy takes at most a quarter of what is free beyond the run's own needs
 
@@ -54,11 +55,14 @@ class SensitivityCache:
         """Where each result is kept. The output Hessians serve any format, and the costs only their own."""
         architecture, scheme = self._job.architecture, self._job.costed_scheme
         hessians = Store(self.folder / self._output.source_checksum())
-        entries = dict.fromkeys(hessian_names(architecture), hessians)
-        if scheme:
-            costs = Store(hessians.folder / f"{scheme.format.key}-{scheme.group_size}")
-            entries |= dict.fromkeys(cost_names(architecture), costs)
-        return entries
+        shared = chain(*result_names(architecture, with_costs=False, with_dense=False).values())
+        entries = dict.fromkeys(shared, hessians)
+        if not scheme:
+            return entries
+        dense = self._job.dense_group_size
+        costs = Store(hessians.folder / f"{scheme.format.key}-{scheme.group_size}-dense-{dense}")
+        names = chain(*result_names(architecture, with_costs=True, with_dense=bool(dense)).values())
+        return dict.fromkeys(names, costs) | entries
 
 
 def _copy(name: str, source: Store, target: Store, may_take_space: bool) -> None:

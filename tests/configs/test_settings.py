@@ -22,7 +22,7 @@ VALID = {Recipe: {"bits": 3}, Evaluation: {"tasks": "kl,needle"}, Conversion: {"
         (Recipe, "concurrency", 0, "--concurrency is 0. Give 1 or more, up to 65,536."),
         (Recipe, "utilization", 95, "--utilization is 95. Give a share of the GPUs' memory, such as 0.95."),
         (Recipe, "group_size", 100, "--group-size is 100. Use 32, 64 or 128."),
-        (Recipe, "dense_bits", 7, "--dense-bits is 7. Use 2, 3, 4, 5, 6, 8 or 16."),
+        (Recipe, "dense_bits", 7, "--dense-bits is 7. Use 2, 3, 4, 5, 6, 8, 16 or auto."),
         (Recipe, "mix", "both", "--mix is 'both'. Use one of expert, layer."),
         (Recipe, "bits", float("nan"), "--bits is nan. Input should be a finite number."),
         (Recipe, "max_disk", "lots", "--max-disk is 'lots'. Give a size with its unit"),

@@ -1,15 +1,25 @@
 """Dense matrices at 5 and 6 bits, a quantized head and embedding, and `--dense-bits auto`."""
 
 import json
+import shlex
+from dataclasses import replace
+from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
 from m3q import api
+from m3q.configs.budget import Budget
+from m3q.configs.measurement import DenseCosts, Measurement
+from m3q.configs.plan import INTEGER_BIT_WIDTHS
 from m3q.formats.table import INT
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
-from tests import runs, tiny
+from m3q.models.sizes import Build, dense_key
+from m3q.quantize.budget import Problem
+from tests import real, runs, tiny
+from tests.quantize.test_solve import layer_costs, random_costs
 
 HEAD, EMBEDDING = "language_model.lm_head", "language_model.model.embed_tokens"
 
@@ -70,3 +80,127 @@ def test_tied_table_of_any_vocabulary_is_one_matrix(editable, tmp_path):
     assert 0 < (found - wanted).norm() < 0.01 * wanted.norm()
     native = runs.convert(run.folder, tmp_path / "native").folder
     assert "embedding" in runs.verify(native, "--source", source)["plugin_reason"]
+
+
+def measured(problem, experts, cost_of):
+    """`cost_of(key)` is the cost of a weight, which each bit quarters."""
+    totals = {}
+    for role, shape in problem.model.architecture.other_shapes.items():
+        if key := dense_key(role):
+            totals[key] = totals.get(key, 0) + cost_of(key) * shape[0] * shape[1]
+    curve = 4.0 ** -np.array(INTEGER_BIT_WIDTHS)
+    dense = tuple(DenseCosts(*key, (total * curve).tolist()) for key, total in totals.items())
+    return replace(problem, measurement=Measurement({}, experts, dense=dense))
+
+
+@pytest.mark.parametrize(
+    ("budget", "is_auto"),
+    [
+        ({"size": "170GB"}, True),
+        ({"gpus": "2x96GB"}, True),
+        ({"gpus": "2x96GB", "mix": "layer", "format": "trellis"}, True),
+        ({"gpus": "2x96GB", "mix": "layer"}, False),
+        ({"gpus": "2x96GB", "bits": 3.0}, False),
+        ({"bits": 3.2}, False),
+        ({"bits": 3.2, "dense_bits": " Auto"}, True),
+    ],
+)
+def test_auto_is_the_default_for_a_size_or_gpus_and_assumes_typical_widths(budget, is_auto):
+    problem = Problem.of(real.config("MiniMax-M3"), Budget(**budget))
+    widths = problem.at(problem.bits).dense_widths
+    assert any("assumes typical widths" in note for note in problem.notes) == is_auto
+    assert (widths["shared_expert"], widths["head"], widths["embedding"]) == ((6, 8, 8) if is_auto else (8, 16, 16))
+
+
+def test_widths_rise_with_the_budget_and_leave_the_floor_only_to_fit():
+    def problem_at(gigabytes):
+        return Problem.of(real.config("MiniMax-M3"), Budget(size=f"{gigabytes}GB"))
+
+    smallest = problem_at(1).at(2).total_bytes / 1e9  # with nothing fitting, it reports the floors
+    tight, floor, roomy = problem_at(smallest - 0.5), problem_at(smallest + 0.1), problem_at(400)
+    assert tight.fits(tight.at(tight.bits)) and tight.at(2).dense_widths["attention"] < 4
+    assert "warning" in tight.notes[0] and len(floor.notes) == 1 and floor.at(2).dense_widths["attention"] == 4
+    assert {roomy.at(8).dense_widths[kind] for kind in ("attention", "head")} == {8, 16}
+
+
+@pytest.mark.parametrize("limit", [{"size": "180GB"}, {"gpus": "2x96GB"}, {"gpus": "3x80GB"}])
+def test_one_budget_goes_where_m3_needs_it_and_is_never_passed(limit, tmp_path):
+    (tmp_path / "pins.json").write_text('{pins: [{role: "attention_o", layers: 9, bits: 3}]}')
+    problem = Problem.of(real.config("MiniMax-M3"), Budget(**limit, plan=tmp_path / "pins.json"))
+    experts = random_costs(0, 57, 128)
+    usual = np.median([costs.down for costs in experts.values()], (0, 1))[0] * 16 / (6144 * 3072)
+    gains = {("attention_qkv", 5): 1e5, ("attention_qkv", 6): 1e-5, ("head", None): 1e-5}
+    problem = measured(problem, experts, lambda key: usual * gains.get(key, 20))
+    plan = problem.plan()
+    assert [plan.dense_bits_of(key) for key in [*gains, ("attention_o", 9)]] == [8, 4, 6, 3]
+    build = Build.planned(problem.model, plan)
+    assert problem.fits(build) and not problem.fits(problem.at(build.expert_bits + 0.003))
+
+
+def test_no_other_dense_widths_predict_much_less_loss_at_the_same_size(monkeypatch, tmp_path):
+    monkeypatch.setattr("m3q.quantize.dense_widths._CAUTION", 1)
+    config, rng = tiny.m2_config(num_local_experts=64), np.random.default_rng(0)
+    experts = {n: layer_costs(*rng.lognormal(0, 1, (2, 64)), [999] * 64) for n in (0, 1)}
+    gains = {"attention_qkv": 3e-4, "attention_o": 3e-3, "head": 3e-3, "embedding": 1e-6}
+
+    def loss_of(**budget):
+        problem = measured(Problem.of(config, Budget(size="2.9MB", **budget)), experts, lambda key: gains[key[0]])
+        return problem.loss(problem.plan())
+
+    def loss_with(widths):
+        pins = [{"role": role, "bits": bits} for role, bits in zip(gains, widths, strict=True)]
+        (tmp_path / "pins.json").write_text(json.dumps({"pins": pins}))
+        return loss_of(plan=tmp_path / "pins.json")
+
+    losses = [loss_with(widths) for widths in product((4, 5, 6), (5, 6, 8), (6, 8), [8])]
+    assert loss_of() < 1.002 * min(losses) < 0.99 * max(losses)
+
+
+@pytest.mark.parametrize(("family", "format"), [("m3", "int"), ("granite", "trellis")])
+def test_measured_run_fits_and_plan_finds_its_widths_again(trained, tmp_path, family, format):
+    source, output = trained(family), tmp_path / "out"
+    size = api.plan(source, bits=2.7)["total_bytes"]
+    promised = api.plan(source, size=size, format=format, output=tmp_path / "open.json")
+    assert "--bits" not in shlex.split(api.plan(source, size=size)["commands"]["quantize"])
+    common = "--device", "cpu", "--calib", runs.windows_file(tmp_path), "--samples", 4
+    run = runs.command("quantize", source, "--plan", tmp_path / "open.json", "-o", output, *common, folder=output)
+    assert "auto chose" in run.stderr and "typical" not in run.stderr
+    assert 0.98 * promised["total_bytes"] < tensor_bytes(output) <= size and run.manifest["expert_bits"] > 2.7
+    runs.verify(runs.convert(output, tmp_path / "native").folder, "--source", source)
+    api.plan(output, size=size, output=tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text())["pins"] == run.json("m3q-plan.json")["pins"]
+
+
+def test_costs_are_of_the_size_of_the_real_kl_and_a_narrow_head_gains_by_ldlq(editable, tmp_path):
+    # With every expert chosen, no choice can flip, which no gradient foresees.
+    source, windows = editable("glm4", num_experts_per_tok=8, n_group=1, topk_group=1), tiny.windows(32, 48, 5)
+    (tmp_path / "pins.json").write_text('{pins: [{role: "head", bits: 3}]}')
+    run = runs.quantize(source, tmp_path / "out", "--plan", tmp_path / "pins.json", "--samples", 32, "--effort", "fast")
+    costs = {(it["role"], it["layer"]): it["costs"] for it in run.json("m3q-measurement.json")["dense"]}
+    model = tiny.load(source)
+    text, exact = model.get_decoder(), model(input_ids=windows).logits.log_softmax(-1)
+
+    def kl_with(weights, rounded):
+        originals = [weight.data for weight in weights]
+        for weight in weights:
+            weight.data = rounded(weight.data)
+        found = model(input_ids=windows).logits.log_softmax(-1)
+        for weight, original in zip(weights, originals, strict=True):
+            weight.data = original
+        return (exact.exp() * (exact - found)).sum(-1).mean().item()
+
+    def plainly(bits):
+        return lambda weight: INT.round_to_nearest(weight, INT.scheme(bits, 128)).decode()
+
+    attention, head = text.layers[2].self_attn, [model.lm_head.weight]
+    for key, weights in {
+        ("head", None): head,
+        ("embedding", None): [text.embed_tokens.weight],
+        ("attention_qkv", 2): [getattr(attention, f"{part}_proj").weight for part in "qkv"],
+        ("attention_o", 0): [text.layers[0].self_attn.o_proj.weight],
+        ("shared_expert_down", 1): [text.layers[1].mlp.shared_experts.down_proj.weight],
+        ("dense_mlp_down", 0): [text.layers[0].mlp.down_proj.weight],
+    }.items():
+        assert 1 / 3 < costs[key][INTEGER_BIT_WIDTHS.index(6)] / kl_with(weights, plainly(6)) < 2, key
+    tuned = Model.open(run.folder).weight(Role(Kind.HEAD))
+    assert kl_with(head, lambda _: tuned) < 0.7 * kl_with(head, plainly(3))
