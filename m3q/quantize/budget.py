@@ -170,7 +170,7 @@ class Problem:
             build = self._at(bits, self.fixed_pins | widths)
             return self.fits(build) and (may_pass_source or build.total_bytes < self.source_bytes)
 
-        return ladder.climb(fits, self.least_bits, self._asked_bits)
+        return ladder.climb(fits, self.least_bits, self._asked_bits, keeps_floors=not self._asked_dense_bits)
 
     @property
     def _unpackable(self) -> list[DenseKey]:

@@ -96,13 +96,15 @@ class Ladder:
     def _of(cls, keys: Collection[DenseKey], steps: Sequence[Step]) -> "Ladder":
         return cls({key: _choices(key)[0] for key in keys}, sorted(steps, key=lambda step: step.expert_bits))
 
-    def climb(self, fits: Callable[[Widths, float], bool], least: float, asked: float | None) -> Widths:
+    def climb(
+        self, fits: Callable[[Widths, float], bool], least: float, asked: float | None, *, keeps_floors: bool
+    ) -> Widths:
         """Take steps for as long as they are worth it and fit. If nothing fits, it gives the floors.
 
         `fits` is also given the experts' mean width: `asked` if the user set it, and never less than `least`.
         """
         floors = sum(not step.expert_bits for step in self.steps)
-        first, last = (floors, len(self.steps)) if fits(self._after(floors), least) else (0, floors)
+        first, last = (floors, len(self.steps)) if keeps_floors or fits(self._after(floors), least) else (0, floors)
         if not fits(self._after(first), asked or least):
             return self._after(floors)
 
@@ -117,7 +119,7 @@ class Ladder:
 
 
 def floor(key: DenseKey) -> int:
-    """The fewest bits that the solver gives, unless the model fits in no other way."""
+    """The fewest bits that the solver gives, unless `auto` is asked for by name and fits in no other way."""
     return _FLOORS.get(key[0], _FLOOR)
 
 

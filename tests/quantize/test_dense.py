@@ -2,24 +2,29 @@
 
 import json
 import shlex
+import zipfile
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from m3q import api
+from m3q.checkpoint.source import Source
 from m3q.configs.budget import Budget
 from m3q.configs.measurement import DenseCosts, Measurement
 from m3q.configs.plan import INTEGER_BIT_WIDTHS
 from m3q.formats.table import INT
+from m3q.models.index import ModelIndex
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
-from m3q.models.sizes import Build, dense_key
+from m3q.models.sizes import Blueprint, Build, dense_key
 from m3q.quantize.budget import Problem
 from tests import real, runs, tiny
 from tests.quantize.test_solve import layer_costs, random_costs
+from tests.stored.make import QUANTIZE
 
 HEAD, EMBEDDING = "language_model.lm_head", "language_model.model.embed_tokens"
 
@@ -113,12 +118,13 @@ def test_auto_is_the_default_for_a_size_or_gpus_and_assumes_typical_widths(budge
 
 
 def test_widths_rise_with_the_budget_and_leave_the_floor_only_to_fit():
-    def problem_at(gigabytes):
-        return Problem.of(real.config("MiniMax-M3"), Budget(size=f"{gigabytes}GB"))
+    def problem_at(gigabytes, dense_bits="auto"):
+        return Problem.of(real.config("MiniMax-M3"), Budget(size=f"{gigabytes}GB", dense_bits=dense_bits))
 
     smallest = problem_at(1).at(2).total_bytes / 1e9  # with nothing fitting, it reports the floors
     tight, floor, roomy = problem_at(smallest - 0.5), problem_at(smallest + 0.1), problem_at(400)
     assert tight.fits(tight.at(tight.bits)) and tight.at(2).dense_widths["attention"] < 4
+    assert not (default := problem_at(smallest - 0.5, None)).fits(default.at(2))
     assert "warning" in tight.notes[0] and len(floor.notes) == 1 and floor.at(2).dense_widths["attention"] == 4
     assert {roomy.at(8).dense_widths[kind] for kind in ("attention", "head")} == {8, 16}
 
@@ -204,3 +210,21 @@ def test_costs_are_of_the_size_of_the_real_kl_and_a_narrow_head_gains_by_ldlq(ed
         assert 1 / 3 < costs[key][INTEGER_BIT_WIDTHS.index(6)] / kl_with(weights, plainly(6)) < 2, key
     tuned = Model.open(run.folder).weight(Role(Kind.HEAD))
     assert kl_with(head, lambda _: tuned) < 0.7 * kl_with(head, plainly(3))
+
+
+@pytest.mark.parametrize("flag", ["--size", "--gpus"])
+def test_run_that_0_1_0_began_keeps_its_dense_bits_through_two_restarts(tmp_path, monkeypatch, flag):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "stored/0.1.0.zip") as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    limit = "1xH100"
+    if flag == "--size":  # that from which 0.1.0 would have derived this run's 3.2 bits
+        problem = Problem.of(json.loads(Path("source/config.json").read_text()), Budget(bits=3.2, group_size=32))
+        model = Blueprint.indexed(ModelIndex.open(Source.locate("source")))
+        limit = f"{replace(problem, model=model).at(3.2).total_bytes}B"
+    words = *QUANTIZE[:2], flag, limit, *QUANTIZE[4:], "-o", "half-tuned"
+    with monkeypatch.context() as patch:
+        runs.FailingRenames(patch, "report-1.json")
+        assert "disk is full" in runs.command(*words, status=1).stderr
+    run = runs.command(*words, folder=Path("half-tuned"))
+    assert "Going on after layer 0" in run.stderr and run.manifest["settings"]["dense_bits"] == 8
