@@ -4,14 +4,12 @@ It holds all of a layer's experts, and their tuning state, at once.
 """
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 
 from m3q.configs.plan import UNQUANTIZED
-from m3q.errors import InputError
 from m3q.formats.base import Scheme
 from m3q.formats.quantizer import Quantized
 from m3q.models.layer import Expert, Layer
@@ -19,11 +17,6 @@ from m3q.models.roles import DOWN, GATE_UP, Kind, Role
 from m3q.quantize.engine import LayerReport, LayerTask, weight_error
 
 BATCH_WINDOWS = 8  # the library's default
-
-
-def require_auto_round() -> None:
-    if find_spec("auto_round") is None:
-        raise InputError("--engine auto-round needs Intel's library. Run `pip install 'm3q[auto-round]'`.")
 
 
 def _linear(weight: torch.Tensor) -> nn.Linear:

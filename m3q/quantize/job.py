@@ -23,7 +23,6 @@ from m3q.models.architecture import Architecture
 from m3q.models.model import Model
 from m3q.models.stream import StreamedModel, compute_dtype
 from m3q.models.tokenizer import load_tokenizer
-from m3q.quantize.auto_round import require_auto_round
 from m3q.quantize.device import choose_device, limited_memory, named_device, require_visible
 from m3q.quantize.needs import Needs, stream_names
 from m3q.quantize.output import Output
@@ -72,8 +71,6 @@ class Job:
             calibration=None,
             **demands,
         )
-        if job.engine is Engine.AUTO_ROUND:
-            require_auto_round()
         progress.say(f"{index.family.title} from {source.name}, on {device}, at effort {job.effort}.")
         if job.streams or recipe.calib:
             return job._resumed(output, progress) or replace(job, calibration=job._load_calibration(progress))

@@ -58,7 +58,6 @@ def test_shell_completion_offers_commands_flags_and_choices():
 @pytest.mark.parametrize(
     ("words", "missing", "advice"),
     [
-        (("quantize", "--bits", 3, "--engine", "auto-round"), "m3q.quantize.auto_round.find_spec", "auto-round"),
         (("serve",), "shutil.which", "vllm"),
         (("eval", "--tasks", "needle", "--backend", "vllm"), "m3q.eval.backends.choice.find_spec", "vllm"),
     ],

@@ -1,7 +1,6 @@
 """transformers either loads an output right, or refuses it. `tests/vllm` holds vLLM to the same."""
 
 import re
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -63,12 +62,6 @@ def test_m3s_text_class_refuses_too(made):
 
     with pytest.raises(ValueError, match=WAY_OUT):
         MiniMaxM3VLForCausalLM.from_pretrained(made("m3", "mixed"))
-
-
-@pytest.mark.skipif(bool(find_spec("auto_round")), reason="vLLM's environments lack auto-round; run `make test-vllm`")
-def test_granite_is_refused_without_auto_round(made):
-    with pytest.raises(ImportError, match="auto-round"):
-        loaded(made("granite", "mixed"))
 
 
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])

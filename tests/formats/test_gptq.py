@@ -18,7 +18,6 @@ def random_weight(seed):
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize("bits", INTEGER_BIT_WIDTHS)
 def test_plain_rounding_packs_to_the_bytes_that_auto_round_writes(bits, group_size):
-    pytest.importorskip("auto_round")
     from auto_round.data_type.int import quant_tensor_sym
     from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 

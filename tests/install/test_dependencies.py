@@ -10,8 +10,8 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-# The extras bring these: auto-round, and vLLM with its build of torch.
-OPTIONAL = {"auto-round", "cuda", "humming", "triton", "vllm"}
+# The `vllm` extra brings these, some with its build of torch.
+OPTIONAL = {"cuda", "humming", "triton", "vllm"}
 
 
 def imported_modules():

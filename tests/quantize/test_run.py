@@ -20,7 +20,6 @@ QUANTIZED = re.compile(r"\.w[123]\.|put_linear|self_attn\.[qkvo]_proj|\.(gate|up
 
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
 def test_tuning_beats_plain_rounding_as_outsiders_read_it(trained, tmp_path, family):
-    pytest.importorskip("auto_round")
     source, flags = trained(family), ("--dense-bits", 4)
     tuned = quantize(source, tmp_path / "tuned", *flags, "--effort", "standard").folder
     plain = quantize(source, tmp_path / "plain", *flags, "--effort", "rtn", calibrated=False).folder
@@ -41,7 +40,6 @@ def test_transformers_with_auto_round_loads_the_granite_output(editable, tmp_pat
 
 
 def test_auto_round_engine_tunes_the_same_plan(trained, tmp_path):
-    pytest.importorskip("auto_round")
     source = trained("m3")
     plain = quantize(source, tmp_path / "plain", "--effort", "rtn", "--dense-bits", 4)
     theirs = quantize(source, tmp_path / "theirs", "--engine", "auto-round", "--plan", plain.folder / "m3q-plan.json")
@@ -249,7 +247,6 @@ def test_defaults_work_offline_in_an_empty_folder(trained, tmp_path, monkeypatch
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
 def test_gpu_run_is_as_good_as_a_cpu_run(trained, tmp_path, family):
-    pytest.importorskip("auto_round")
     source, flags = trained(family), ("--effort", "standard", "--dense-bits", 4)
     on_cpu = quantize(source, tmp_path / "cpu", *flags).folder
     on_gpu = quantize(source, tmp_path / "gpu", *flags, "--device", "cuda").folder
@@ -258,7 +255,6 @@ def test_gpu_run_is_as_good_as_a_cpu_run(trained, tmp_path, family):
 
 @pytest.mark.gpu
 def test_auto_round_engine_runs_on_a_gpu(trained, tmp_path):
-    pytest.importorskip("auto_round")
     source = trained("m3")
     plain = quantize(source, tmp_path / "plain", "--effort", "rtn", "--device", "cuda").folder
     with torch.compiler.set_stance("force_eager"):  # compiling takes minutes, and benchmarks.tuning_step does it
