@@ -128,6 +128,7 @@ class Format(ABC):
     mendable_faults: tuple[str, ...] = ()  # those of `faults` that `recode` mends
 
     batch_factor = 1  # times the usual number of experts, which it takes at once to keep a GPU busy
+    gate_up_discount = 1.0  # on gate+up's measured costs, if tuning wins back more of them than of down's
 
     is_weight_only = True  # False if its kernels may round their inputs too
     always_rounds_inputs = False

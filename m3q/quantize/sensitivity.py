@@ -259,6 +259,7 @@ def _through_experts(
         if scheme:
             pairs, kernels = zip(expert, sensitivities, strict=True), kernels_for(layer.device)
             costs[:, number] = torch.stack([scheme.format.expected_errors(*pair, kernels) for pair in pairs])
+            costs[0, number] *= scheme.format.gate_up_discount
 
     for total in (costs, grad_inputs, grad_weights):
         layer.ranks.all_reduce(total)

@@ -31,6 +31,7 @@ class Trellis(Format):
     bit_widths, group_size = BIT_WIDTHS, 0
     shared_suffixes = ("column_scales",)
     batch_factor = 2  # the search is launched for a few tiles at a time
+    gate_up_discount = 0.7  # measured on granite: 0.29 of gate+up's error stays, and 0.47 of down's
 
     @property
     def codebook(self) -> str:
