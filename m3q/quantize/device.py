@@ -16,8 +16,10 @@ from m3q.configs.recipe import torchrun_place
 from m3q.errors import InputError
 from m3q.kernels import tuning_torch
 from m3q.models.activation import Activation
+from m3q.models.stream import compute_dtype
 
 _FIRST_WITH_BF16 = (8, 0)
+_NARROWEST_FOR_BF16 = 512  # a CPU compiles a BF16 kernel for each new shape
 CUDA_OVERHEAD = 2**30  # the context and the libraries' code, which torch's allocator does not count
 _TRITON_KERNELS = "m3q.kernels.tuning_triton"
 
@@ -62,6 +64,12 @@ def require_visible(name: str) -> torch.device:
             "Check the driver and that torch is a CUDA build, or use --device cpu."
         )
     return torch.device("cuda", int(number or 0))
+
+
+def tuning_dtype(device: torch.device, hidden_size: int) -> torch.dtype:
+    """BF16 as on a GPU, where a CPU has instructions for it and the products are wide enough to gain."""
+    is_faster = torch.cpu._is_avx512_bf16_supported() and hidden_size >= _NARROWEST_FOR_BF16
+    return torch.bfloat16 if is_faster else compute_dtype(device)
 
 
 def usable_memory(device: torch.device, cap: int | None) -> int:

@@ -21,9 +21,9 @@ from m3q.formats.base import Scheme
 from m3q.models.adapter import Adapter
 from m3q.models.architecture import Architecture
 from m3q.models.model import Model
-from m3q.models.stream import StreamedModel, compute_dtype
+from m3q.models.stream import StreamedModel
 from m3q.models.tokenizer import load_tokenizer
-from m3q.quantize.device import choose_device, limited_memory, named_device, require_visible
+from m3q.quantize.device import choose_device, limited_memory, named_device, require_visible, tuning_dtype
 from m3q.quantize.needs import Needs, stream_names
 from m3q.quantize.output import Output
 
@@ -98,7 +98,7 @@ class Job:
 
     @property
     def needs(self) -> Needs:
-        itemsize = compute_dtype(self.device).itemsize
+        itemsize = self.dtype.itemsize
         factor = self.costed_scheme.format.batch_factor if self.costed_scheme else 1
         streams, tokens = len(self.streams), self.windows.numel()
         return Needs(self.architecture, self.preset, self.engine, streams, tokens, itemsize, factor)
@@ -122,6 +122,10 @@ class Job:
             raise InputError(f"It runs on {device}, and rank 0 on {self.device}. Give all ranks one kind.")
         return replace(self, source=source, device=device)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return tuning_dtype(self.device, self.architecture.hidden_size)
+
     def require_one_source(self, ranks: ProcessGroup) -> None:
         """Each machine reads its own copy, and the fingerprint sees only a sample of its bytes."""
         if ranks.world_size == ranks.local_world_size:
@@ -141,7 +145,7 @@ class Job:
         capacity = max_disk and max_disk // ranks.local_world_size
         with limited_memory(self.device, self.recipe.max_memory), open_within(self.source, capacity) as checkpoint:
             model = Model.of(checkpoint, self.source.adapter)
-            yield StreamedModel(model, self.windows.shape[1], self.device, ranks=ranks)
+            yield StreamedModel(model, self.windows.shape[1], self.device, self.dtype, ranks)
 
     def remember_windows(self, work: WorkFolder) -> None:
         """The hub may answer differently next time, and a resumed run must not depend on that."""

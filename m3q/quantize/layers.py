@@ -44,6 +44,7 @@ def quantize_layers(
     groups, hidden = Groups(job.needs.group_within(memory), progress.say), {}
     for name in names if start < count else ():
         loaded = store.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(job.windows)
+        loaded = loaded.to(stream.dtype)  # the run may have begun on another kind of CPU
         # Tuning does not need the source's stream, and a GPU has no room to spare for it.
         hidden[name] = snapshot(loaded) if name == "source" else loaded
         del loaded

@@ -110,6 +110,10 @@ def head_hessian(store: Store, device: torch.device) -> torch.Tensor | None:
     return store.load_tensor(_HEAD_HESSIAN, device) if store.has(_HEAD_HESSIAN) else None
 
 
+def _load(store: SharedStore, name: str, stream: StreamedModel) -> torch.Tensor:
+    return store.load_tensor(name, stream.device).to(stream.dtype)  # the run may have begun on another kind of CPU
+
+
 def _forward(
     stream: StreamedModel, windows: torch.Tensor, wanted: range, store: SharedStore, progress: Progress
 ) -> torch.Tensor | None:
@@ -119,7 +123,7 @@ def _forward(
     if not (missing := [index for index in wanted if index not in saved]):
         return None
     start = max((index for index in saved if index < missing[0]), default=0)
-    hidden = store.load_tensor(_INPUT(start), stream.device) if start else stream.embed(windows)
+    hidden = _load(store, _INPUT(start), stream) if start else stream.embed(windows)
     with store.writer() as later:
         for index in progress.track("Measuring, forward", range(start, min(missing[-1] + 1, layers)), layers):
             if index not in saved:
@@ -156,7 +160,7 @@ def _backward(
     progress: Progress,
 ) -> None:
     architecture, first, ranks = stream.model.architecture, layers.start, stream.ranks
-    gradient = store.load_tensor(_GRADIENT(layers.stop), stream.device)
+    gradient = _load(store, _GRADIENT(layers.stop), stream)
     # Fewer tokens give a noisier Hessian, which is then trusted less.
     damping = 0.6 * (gradient.shape[-1] / gradient.shape[:2].numel()) ** 0.5
 
@@ -178,9 +182,7 @@ def _backward(
             if index >= architecture.moe_layers[0]:
                 hessian = damped(ranks.all_reduce(direction_gram(ranks.own(gradient).flatten(0, 1))), damping).cpu()
             layer = stream.layer(index, then=index - 1)
-            costs = _measure_layer(
-                layer, store.load_tensor(_INPUT(index), stream.device), gradient, scheme, dense_group_size
-            )
+            costs = _measure_layer(layer, _load(store, _INPUT(index), stream), gradient, scheme, dense_group_size)
             later(commit, index, hessian, costs, store.copy_to_write(gradient))
 
 

@@ -7,12 +7,16 @@ import random
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
+from m3q.checkpoint.source import Source
 from m3q.distributed.group import ProcessGroup
+from m3q.errors import InputError
+from m3q.quantize.job import Job
 from tests import runs
 
 STANDARD = ("--effort", "standard", "--dense-bits", 4, "--fresh")
@@ -151,6 +155,22 @@ def test_fault_that_only_another_rank_meets_is_reported_by_name(editable, tmp_pa
     run = runs.quantize(source, tmp_path / "out", *on_cpus(2), "--effort", "rtn", calibrated=False, status=2)
     assert f"Rank 1 stopped. {name} holds NaN" in run.stderr
     assert {*psutil.Process().children()} <= {*before}
+
+
+def test_machines_whose_sources_differ_in_one_weight_are_refused(trained, editable):
+    name = "model.layers.1.block_sparse_moe.experts.1.w2.weight"
+    ours, theirs = (
+        Source.locate(str(each)) for each in (trained("m2"), editable("m2", lambda t: t[name][9, 9].neg_()))
+    )
+
+    def check(other):
+        gathered = [ours.file_checksums(), other.file_checksums()]
+        ranks = SimpleNamespace(world_size=2, local_world_size=1, all_gather_object=lambda _: gathered)
+        Job.require_one_source(SimpleNamespace(source=ours), ranks)
+
+    check(ours)
+    with pytest.raises(InputError, match=r"Rank 1's model.*safetensors"):
+        check(theirs)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from m3q.checkpoint.checksums import InputFiles
 from m3q.checkpoint.work import Identity, WorkFolder
 from m3q.quantize import engine
 from m3q.quantize.allocate import solve
+from m3q.quantize.job import Job
 from tests import runs
 from tests.runs import FailingRenames, quantize
 
@@ -157,3 +159,17 @@ def test_result_that_was_cut_since_is_not_called_finished(trained, tmp_path):
     with next(quantize(*command, calibrated=False).folder.glob("*.safetensors")).open("r+b") as shard:
         shard.truncate(100)
     assert "make it again with --overwrite" in quantize(*command, calibrated=False, status=2).stderr
+
+
+def test_run_goes_on_between_cpus_with_and_without_bf16_and_loses_no_more(trained, tmp_path, monkeypatch):
+    source, output = trained("m2"), tmp_path / "out"
+    expected = at_standard_effort(source, tmp_path / "unbroken").manifest["layers"]["1"]["output_error"]
+    for stop, dtype in (("input-1.safetensors", torch.float32), ("metric-0.safetensors", torch.bfloat16)):
+        monkeypatch.setattr(Job, "dtype", dtype)
+        stop_at(stop, monkeypatch, source, output, *STANDARD)
+    monkeypatch.setattr(Job, "dtype", torch.float32)
+    stop_at("report-1.json", monkeypatch, source, output, *STANDARD)
+    monkeypatch.setattr(Job, "dtype", torch.bfloat16)
+    run = at_standard_effort(source, output)
+    assert "Going on after layer 0" in run.stderr
+    assert sum(run.manifest["layers"]["1"]["output_error"]) < 1.5 * sum(expected)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests import runs, tiny
+from tests.hub import REPO
 from tests.vllm.decoded import decoded_twin
 
 BUDGET = "--bits", 2.75, "--dense-bits", 16
@@ -59,6 +60,13 @@ def test_stopped_run_goes_on_to_the_same_weights(trained, tuned, tmp_path, monke
         runs.FailingRenames(patch, at="report-1.json")
         runs.quantize(*arguments, status=1)
     assert "Going on after layer 0" in (run := runs.quantize(*arguments)).stderr
+    for shard in tuned[0].folder.glob("*.safetensors"):
+        assert (run.folder / shard.name).read_bytes() == shard.read_bytes()
+
+
+def test_hub_source_within_max_disk_gives_the_same_weights(hub, trained, tuned, tmp_path):
+    hub.publish(trained("m2"))
+    run = runs.quantize(REPO, tmp_path / "out", *TRELLIS, "--effort", "fast", "--max-disk", "1MB")
     for shard in tuned[0].folder.glob("*.safetensors"):
         assert (run.folder / shard.name).read_bytes() == shard.read_bytes()
 
