@@ -1,5 +1,6 @@
 """The `m3q` command. Nothing here imports torch until a command runs, so that `--help` is instant."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -38,4 +39,6 @@ def _options(
 
 
 def main() -> None:
+    # Large tensors then come in huge pages. In a virtual machine, faulting in small ones takes as long as the sums.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     app(prog_name="m3q")
