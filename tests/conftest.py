@@ -19,6 +19,7 @@ gc.set_threshold(50_000, 20, 20)
 
 RECIPES = {
     "mixed": (),
+    "auto": ("--dense-bits", "auto"),
     "narrow": ("--bits", 2.2, "--dense-bits", 2),
     "by layer": ("--mix", "layer", "--bits", 3.5, "--dense-bits", 16),
     "by layer, dense 8": ("--mix", "layer", "--bits", 3.5, "--dense-bits", 8),

@@ -3,9 +3,12 @@
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import torch
+import xxhash
 
 from m3q.checkpoint.reader import Checkpoint
 from m3q.checkpoint.source import Source
@@ -13,14 +16,14 @@ from m3q.configs.budget import Budget
 from m3q.configs.plan import Plan
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
-from m3q.formats.base import Format, Scheme, Shape, TensorSpec
-from m3q.formats.table import PLAIN, format_named, formats_for, plugin_formats
+from m3q.formats.base import DTYPES, Format, Scheme, Shape, TensorSpec
+from m3q.formats.table import INT, PLAIN, format_named, formats_for, plugin_formats
 from m3q.models.architecture import Architecture
 from m3q.models.dialects.auto_round import DeclaredSchemes
 from m3q.models.families.base import Family
 from m3q.models.families.table import FAMILIES, served_family
 from m3q.models.index import ModelIndex, quantization_section
-from m3q.models.roles import Kind, Role
+from m3q.models.roles import TABLE_KINDS, Kind, Role
 from m3q.models.served import ServedModule, naming_faults, served_modules
 from m3q.models.sizes import planned_scheme
 from m3q.quantize.budget import Problem
@@ -57,6 +60,7 @@ class ServedModel:
     architecture: Architecture
     modules: Mapping[str, ServedModule]  # by vLLM's prefix
     matrices: Mapping[Role, ServedMatrix]
+    vocabulary: Mapping[Kind, ServedMatrix]  # the head and the embedding, if they are packed
     source_formats: tuple[Format, ...]  # none, unless the matrices are rounded as they load
     is_fp8: bool
 
@@ -73,11 +77,32 @@ class ServedModel:
             raise InputError(f"m3q rounds only unquantized and FP8 checkpoints on load. Drop --quantization {MIXED}.")
         scheme_of = _declared(section, family) if is_packed else partial(planned_scheme, plan_from(settings, config))
         modules, shapes = served_modules(family, architecture), architecture.shapes()
-        roles = (role for module in modules for role in module.members if role.kind is not Kind.HEAD)
-        matrices = {role: _checked(ServedMatrix(family.name_of(role), shapes[role], scheme_of(role))) for role in roles}
+
+        def matrix(role: Role) -> ServedMatrix:
+            return _checked(ServedMatrix(family.name_of(role), shapes[role], scheme_of(role)), role.kind)
+
+        roles = (role for module in modules for role in module.members if role.kind not in TABLE_KINDS)
+        matrices = {role: matrix(role) for role in roles}
+        tables = {kind: matrix(Role(kind)) for kind in sorted(TABLE_KINDS) if Role(kind) in shapes}
+        vocabulary = {kind: table for kind, table in tables.items() if table.scheme != PLAIN}
         by_prefix = {module.prefix: module for module in modules if module.members[0] in matrices}
         originals = () if is_packed else tuple(each for each in formats if not each.is_coarse)
-        return cls(architecture, by_prefix, matrices, originals, not is_packed and bool(method))
+        return cls(architecture, by_prefix, matrices, vocabulary, originals, not is_packed and bool(method))
+
+    @cached_property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """By suffix, the types that packed matrices are stored in."""
+        found: dict[str, torch.dtype] = {}
+        for matrix in {each.scheme: each for each in (*self.matrices.values(), *self.vocabulary.values())}.values():
+            if matrix.scheme != PLAIN:
+                found |= {suffix: DTYPES[spec.dtype] for suffix, spec in matrix.scheme.layout(matrix.shape).items()}
+        return found
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of every matrix's scheme."""
+        matrices = (*self.matrices.values(), *self.vocabulary.values())
+        return xxhash.xxh3_64_hexdigest("\n".join(f"{each.name} {each.scheme}" for each in matrices).encode())
 
 
 def _declared(section: Mapping[str, Any], family: Family) -> Callable[[Role], Scheme]:
@@ -114,21 +139,24 @@ def plan_from(settings: Mapping[str, Any] | None, config: Mapping[str, Any]) -> 
     return problem.plan()
 
 
-def _checked(matrix: ServedMatrix) -> ServedMatrix:
+def _checked(matrix: ServedMatrix, kind: Kind) -> ServedMatrix:
     """Refuse a scheme that the plugin does not serve, and spell out a group size of -1, which is a whole row."""
     (rows, columns), scheme, format = matrix.shape, matrix.scheme, matrix.scheme.format
     if scheme == PLAIN:
         return matrix
     if format.key not in plugin_formats():
         raise InputError(f"config.json declares {matrix.name} to m3q's plugin as {scheme}. {convert_advice()}")
-    if scheme.bits not in format.bit_widths:
-        widths = ", ".join(map(str, format.bit_widths))
+    if kind in TABLE_KINDS and format != INT:
+        raise InputError(f"{matrix.name} is {scheme}, and m3q serves it only in integers. Quantize it again.")
+    bit_widths = INT.dense_bit_widths if format == INT and kind is not Kind.EXPERT else format.bit_widths
+    if scheme.bits not in bit_widths:
+        widths = ", ".join(map(str, bit_widths))
         raise InputError(f"{matrix.name} has {scheme.bits} bits, and {format.name} has {widths}. Quantize it again.")
     scheme = replace(scheme, group_size=columns) if scheme.group_size == -1 else scheme
     if format.group_size is None and (scheme.group_size <= 0 or scheme.group_size % 32):
         raise InputError(f"{matrix.name} is {scheme}. Quantize it with a group size that is a multiple of 32.")
     height, width = format.block(scheme)
-    if rows % height or columns % width:
+    if (rows % height and kind not in TABLE_KINDS) or columns % width:
         raise InputError(
             f"{matrix.name} is {rows} × {columns}, and {scheme} needs multiples of {height} × {width}. "
             "Quantize it with another group size or format."

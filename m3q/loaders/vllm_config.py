@@ -101,7 +101,8 @@ class MixedConfig(QuantizationConfig):
         from vllm.config import get_current_vllm_config
 
         from m3q.loaders.served_model import SETTINGS_KEY, ServedModel
-        from m3q.loaders.vllm_methods import method_for
+        from m3q.loaders.vllm_methods import method_for, pack_embedding
+        from m3q.models.roles import Kind
 
         config = get_current_vllm_config()
         if self._model is None:
@@ -110,6 +111,11 @@ class MixedConfig(QuantizationConfig):
             self._model = ServedModel.of(
                 self._model_config, extra.get(SETTINGS_KEY) if isinstance(extra, dict) else None
             )
+            if embedding := self._model.vocabulary.get(Kind.EMBEDDING):
+                pack_embedding(embedding.name, self)
+            if self._model.source_formats:
+                # vLLM keys its compiled graphs by its settings, which hold a plan's path and not its widths.
+                extra[f"{SETTINGS_KEY}_schemes"] = self._model.fingerprint
         # A draft's layers are built with this config too, under names that do not tell them from a model's own.
         draft = config.speculative_config
         if self._model.is_fp8 and draft and draft.method == "mtp" and draft.model == config.model_config.model:

@@ -1,6 +1,6 @@
-"""vLLM's interfaces for linear layers and routed experts, around the objects of `weights.py`."""
+"""vLLM's interfaces for linears, routed experts, the head and the embedding, around the objects of `weights.py`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,18 +8,23 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import types as reload_types
 
 from m3q.errors import InputError
 from m3q.formats.table import PLAIN, plugin_suffixes
-from m3q.loaders.served_model import ServedModel
-from m3q.loaders.weights import ExpertWeights, LinearWeights, Rank
+from m3q.loaders.served_model import ServedMatrix, ServedModel
+from m3q.loaders.weights import EmbeddingWeights, ExpertWeights, HeadWeights, LinearWeights, Rank, VocabularyWeights
+from m3q.models.roles import Kind
 from m3q.models.served import ServedModule
 
 _GATHERING = ("auto", "allgather_reducescatter")  # the only exchange that needs no kernel of vLLM's own
 
 
 def method_for(layer: Any, prefix: str, model: ServedModel, check_files: Callable[[], None]) -> Any:
+    if isinstance(layer, VocabParallelEmbedding):
+        return _vocabulary_method(layer, prefix, model)
     module = model.modules.get(prefix)
     # vLLM's own method cannot read FP8, so it gets no part of an FP8 source's layers.
     is_ours = module and (model.is_fp8 or any(model.matrices[role].scheme != PLAIN for role in module.members))
@@ -30,11 +35,44 @@ def method_for(layer: Any, prefix: str, model: ServedModel, check_files: Callabl
     return None
 
 
-def _add_placeholders(layer: torch.nn.Module, stems: tuple[str, ...], load: Callable[..., Any]) -> None:
-    """Register an empty parameter for each suffix, since vLLM hands a tensor to the `weight_loader` of its namesake."""
+def _vocabulary_method(layer: Any, prefix: str, model: ServedModel) -> Any:
+    head, embedding = model.vocabulary.get(Kind.HEAD), model.vocabulary.get(Kind.EMBEDDING)
+    if not isinstance(layer, ParallelLMHead):
+        return EmbeddingMethod(model, embedding) if embedding and prefix == embedding.name else None
+    # Not the config's own word: vLLM unties a head that the checkpoint stores.
+    if get_current_vllm_config().model_config.hf_text_config.tie_word_embeddings and model.architecture.tied_head:
+        return HeadMethod(model, embedding) if embedding else None
+    return HeadMethod(model, head) if head and prefix == head.name else None
+
+
+def pack_embedding(name: str, config: Any) -> None:
+    """Rebuild the embedding of the model under construction with `config`, if its class gave it none, as GLM's does.
+
+    vLLM never shows a plugin the embedding's parent. torch shows it to this hook when the parent gets its next child.
+    """
+
+    def rebuild(parent: Any, *_: Any) -> None:
+        if (found := parent._modules.get(own_name)) is None:
+            return
+        hook.remove()
+        if isinstance(found, VocabParallelEmbedding) and not isinstance(found.quant_method, EmbeddingMethod):
+            sizes = found.num_embeddings, found.embedding_dim
+            parent._modules[own_name] = VocabParallelEmbedding(*sizes, quant_config=config, prefix=name)
+
+    own_name = name.rpartition(".")[2]
+    hook = torch.nn.modules.module.register_module_module_registration_hook(rebuild)
+
+
+def _add_placeholders(
+    layer: torch.nn.Module, stems: tuple[str, ...], load: Callable[..., Any], dtypes: Mapping[str, torch.dtype]
+) -> None:
+    """Register an empty parameter for each suffix, since vLLM hands a tensor to the `weight_loader` of its namesake.
+
+    vLLM logs a warning for every tensor whose type is not its parameter's.
+    """
     for stem in stems:
         for suffix in plugin_suffixes():
-            placeholder: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            placeholder: Any = torch.nn.Parameter(torch.empty(0, dtype=dtypes.get(suffix)), requires_grad=False)
             placeholder.weight_loader = partial(load, suffix)
             placeholder.weight_loader.__name__ = "load"  # a reload reads it, on the way to being refused
             layer.register_parameter(stem + suffix, placeholder)
@@ -75,7 +113,7 @@ class LinearMethod(LinearMethodBase):
     ) -> None:
         own = output_partition_sizes, input_size_per_partition, Rank(layer.tp_rank, layer.tp_size)
         self.weights = LinearWeights(self._model, self._module, *own, params_dtype, torch.get_default_device())
-        _add_placeholders(layer, ("",), self._load)
+        _add_placeholders(layer, ("",), self._load, self._model.dtypes)
 
     def _load(self, suffix: str, param: Any, loaded_weight: torch.Tensor, shard_id: Hashable = None) -> None:
         self.weights.receive(shard_id, suffix, loaded_weight)
@@ -86,6 +124,50 @@ class LinearMethod(LinearMethodBase):
 
     def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self.weights(x) if bias is None else self.weights(x) + bias
+
+
+class _VocabularyMethod(QuantizeMethodBase):
+    _WEIGHTS: type[HeadWeights | EmbeddingWeights]
+
+    def __init__(self, model: ServedModel, matrix: ServedMatrix) -> None:
+        self._model, self._matrix = model, matrix
+
+    def create_weights(self, layer: Any, *_: Any, params_dtype: torch.dtype, **__: Any) -> None:
+        tokens = range(layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index)
+        self.weights: Any = self._WEIGHTS(self._model, self._matrix, tokens, params_dtype, torch.get_default_device())
+        self.recipients: list[VocabularyWeights] = [self.weights]
+        _add_placeholders(layer, ("",), self._load, self._model.dtypes)
+
+    def _load(self, suffix: str, param: Any, loaded_weight: torch.Tensor) -> None:
+        for weights in self.recipients:
+            weights.receive(suffix, loaded_weight)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        self.weights.finish()
+        _finish_loading(layer, ("",))
+
+
+class EmbeddingMethod(_VocabularyMethod):
+    _WEIGHTS = EmbeddingWeights
+
+    def embedding(self, layer: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
+        return self.weights(ids)
+
+    def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        raise InputError(f"{self._matrix.name} is packed for look-ups, and this model would multiply by it.")
+
+
+class HeadMethod(_VocabularyMethod):
+    _WEIGHTS = HeadWeights
+
+    def tie_weights(self, layer: torch.nn.Module, embed_tokens: Any) -> torch.nn.Module:
+        """The head takes its own copy of the embedding's codes, since the kernels read them in another order."""
+        embed_tokens.quant_method.recipients.append(self.weights)
+        return layer
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        logits = self.weights(x, layer.num_embeddings_per_partition)
+        return logits if bias is None else logits + bias
 
 
 class ExpertsMethod(FusedMoEMethodBase):
@@ -116,7 +198,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             torch.get_default_device(),
             is_on_vllms_list if parallel.enable_ep_weight_filter else None,
         )
-        _add_placeholders(layer, self._STEMS, self._load)
+        _add_placeholders(layer, self._STEMS, self._load, self._model.dtypes)
 
     def _load(
         self,

@@ -8,7 +8,9 @@ from itertools import groupby
 import torch
 
 from m3q.errors import InputError
+from m3q.formats.base import DTYPES, TensorSpec
 from m3q.formats.table import PLAIN
+from m3q.kernels.embedding import PackedEmbedding
 from m3q.kernels.holders import Holder, WeightShard, holder_type
 from m3q.kernels.layers import PackedExperts, PackedLinear
 from m3q.kernels.tiles import STEP_COLUMNS
@@ -24,6 +26,8 @@ _SHARD_IDS: Mapping[tuple[Kind | None, str], Hashable] = {
     (None, UP): 1,
 }
 _EXPERT_PARTS = {"w1": GATE, "w3": UP, "w2": DOWN}
+_ROUNDED_ROWS = 4096  # at a time: a whole head in F32 would take 5 GB, and rounding it several times that
+_KERNEL_ROWS = 128  # the fast back ends take multiples of this, and M3's head has 25,008 rows on each of eight ranks
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,65 @@ class LinearWeights:
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs = [inputs @ run.T if isinstance(run, torch.Tensor) else run(inputs) for run in self._runs]
         return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
+
+
+class VocabularyWeights:
+    """A rank's rows of the head or of the embedding."""
+
+    def __init__(
+        self, model: ServedModel, matrix: ServedMatrix, tokens: range, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """`tokens` may be empty, since vLLM pads the vocabulary before it cuts it."""
+        self._matrix, width, scheme = matrix, matrix.shape[1], matrix.scheme
+        pieces: dict[range | None, WeightShard] = {}  # by the rows that are rounded together, if any are
+        if model.source_formats:
+            runs = (tokens[start : start + _ROUNDED_ROWS] for start in range(0, len(tokens), _ROUNDED_ROWS))
+            pieces = {rows: WeightShard.whole((len(rows), width), scheme) for rows in runs}
+        elif tokens:
+            pieces = {None: WeightShard(matrix.shape, scheme, slice(tokens.start, tokens.stop), slice(0, width))}
+        zeros = WeightShard.whole((-len(tokens) % _KERNEL_ROWS if tokens else _KERNEL_ROWS, width), scheme)
+        holder = _holder_type([matrix])([[*pieces.values(), zeros]], dtype, device)
+        for suffix, spec in scheme.layout(zeros.shape).items() if zeros.shape[0] else ():
+            holder.put(zeros, suffix, torch.zeros(spec.shape, dtype=DTYPES[spec.dtype]))
+        self._loading: list[Holder] | None = [holder]
+        self._receivers = {
+            rows: Receiver(matrix.name, shard, holder, model.source_formats) for rows, shard in pieces.items()
+        }
+
+    def receive(self, suffix: str, tensor: torch.Tensor) -> None:
+        name, shape = self._matrix.name, self._matrix.shape
+        _require_loading(name, self._loading)
+        for rows, receiver in self._receivers.items():
+            if rows and tensor.shape != shape:
+                raise InputError(f"{name}.{suffix} is {TensorSpec.of(tensor)}. m3q rounds only floats {list(shape)}.")
+            receiver.receive(suffix, tensor[rows.start : rows.stop] if rows else tensor)
+
+    def _full_holder(self) -> Holder:
+        for receiver in self._receivers.values():
+            receiver.require_complete()
+        assert self._loading
+        (holder,), self._receivers, self._loading = self._loading, {}, None
+        return holder
+
+
+class HeadWeights(VocabularyWeights):
+    def finish(self) -> None:
+        self._layer = self._full_holder().linear(self._matrix.name)
+
+    def __call__(self, inputs: torch.Tensor, padded_width: int) -> torch.Tensor:
+        """vLLM's padding may be wider or narrower than the kernel's."""
+        padding = padded_width - (logits := self._layer(inputs)).shape[-1]
+        return torch.nn.functional.pad(logits, (0, padding)) if padding else logits
+
+
+class EmbeddingWeights(VocabularyWeights):
+    def finish(self) -> None:
+        holder = self._full_holder()
+        self._layer = PackedEmbedding(holder.matrices, holder.dtype)
+
+    def __call__(self, ids: torch.Tensor) -> torch.Tensor:
+        """`ids` count from the rank's first token."""
+        return self._layer(ids)
 
 
 class ExpertWeights:

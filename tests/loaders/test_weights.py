@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from m3q.errors import InputError
 from m3q.eval.backends.local import LocalModel, Placement
 from m3q.formats.integer import round_to_nearest
 from m3q.formats.table import INT, PLAIN, format_named
-from m3q.loaders.served_model import ServedModel, claims
-from m3q.loaders.weights import ExpertWeights, LinearWeights, Rank, dealt_experts
+from m3q.loaders.served_model import ServedMatrix, ServedModel, claims
+from m3q.loaders.weights import EmbeddingWeights, ExpertWeights, HeadWeights, LinearWeights, Rank, dealt_experts
 from m3q.models.dialects.auto_round import auto_round_config
 from m3q.models.families.table import family_of
 from m3q.models.model import Model
@@ -179,6 +180,32 @@ def test_missing_doubled_or_damaged_tensor_is_named(checkpoint, suffix, damage, 
     ]
     with pytest.raises(InputError, match=f"{EXPERTS}.5.{words}"):
         loaded_experts(checkpoint.model, arrivals)
+
+
+@pytest.mark.parametrize("is_rounded_on_load", [False, True])
+@pytest.mark.parametrize("tokens", [range(70), range(0, 40), range(40, 70), range(70, 70)], ids=str)
+def test_rank_holds_its_rows_of_the_head_and_of_the_embedding(checkpoint, monkeypatch, tokens, is_rounded_on_load):
+    monkeypatch.setattr("m3q.loaders.weights._ROUNDED_ROWS", 32)
+    source, matrix = torch.randn(70, 128).bfloat16(), ServedMatrix("table", (70, 128), INT.scheme(8, 64))
+    rounded = round_to_nearest(source, matrix.scheme)
+    model = replace(checkpoint.model, source_formats=(PLAIN.format,) * is_rounded_on_load)
+    head, embedding = (kind(model, matrix, tokens, DTYPE, DEVICE) for kind in (HeadWeights, EmbeddingWeights))
+    for weights in (head, embedding):
+        if tokens:
+            with pytest.raises(InputError, match=r"table\.\w+ was never loaded"):
+                weights.finish()
+        for suffix, part in ({"weight": source} if is_rounded_on_load else INT.encode(rounded)).items():
+            weights.receive(suffix, part)
+        weights.finish()
+
+    inputs, own = torch.randn(3, 128, device=DEVICE).to(DTYPE), rounded.decode()[tokens.start : tokens.stop]
+    logits = head(inputs, padded_width=80)
+    assert logits.shape == (3, 80) and embedding(torch.zeros(2, dtype=torch.long, device=DEVICE)).shape == (2, 128)
+    assert logits.is_contiguous() and not logits[:, len(tokens) :].any()
+    assert ("torch" in type(head._layer._kernel).__module__) == (DEVICE.type == "cpu")
+    if tokens:
+        assert_close(logits[:, : len(tokens)], inputs.cpu().float() @ own.T)
+        assert_close(embedding(torch.arange(len(tokens), device=DEVICE).flip(0)), own.flip(0))
 
 
 def test_trellis_runs_on_its_kernel_where_there_is_a_gpu(trellis_checkpoint):

@@ -9,7 +9,15 @@ from tests import tiny
 from tests.formats.trellis_page import decode_as_the_page_says
 
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_MATRICES = ("_proj.weight", "_linear.weight", ".w1.weight", ".w2.weight", ".w3.weight")
+_MATRICES = (
+    "_proj.weight",
+    "_linear.weight",
+    ".w1.weight",
+    ".w2.weight",
+    ".w3.weight",
+    "lm_head.weight",
+    "embed_tokens.weight",
+)
 _GRANITE_STACKS = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
 # As a share of the matrix's norm. Two bits lose about 0.4; a misplaced matrix or an inverted scale, 1 or more.
 _LARGEST_ROUNDING_ERROR = 0.6

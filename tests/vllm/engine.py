@@ -78,6 +78,21 @@ def model_interfaces():
     return import_module("vllm.model_executor.models.interfaces")
 
 
+def _forking_executor():
+    """vLLM's own executor, forking its workers as it does on GPUs. On a CPU each would import everything again.
+
+    The tests of `m3q serve` still start new interpreters, to which the plugin's config is pickled.
+    """
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    class Forking(MultiprocExecutor):
+        def _init_executor(self):
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+            super()._init_executor()
+
+    return Forking
+
+
 def _load_and_run(job, folder, plugin, engine_arguments, reply):
     from vllm import LLM
 
@@ -85,6 +100,8 @@ def _load_and_run(job, folder, plugin, engine_arguments, reply):
         entry_points(group="vllm.general_plugins")["m3q"].load()()
     else:
         os.environ.update(WITHOUT_M3Q)
+    if any(engine_arguments.get(f"{way}_parallel_size", 1) > 1 for way in ("tensor", "pipeline")):
+        engine_arguments = engine_arguments | {"distributed_executor_backend": _forking_executor()}
     # `torch.empty` then holds NaN, so a parameter that nothing was loaded into cannot be right by luck.
     torch.use_deterministic_algorithms(True)
     try:

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from tests import runs
 from tests.vllm import engine, reference
 from tests.vllm.decoded import decoded_twin
+from tests.vllm.plans import with_every_width
 from tests.vllm.reference import PROMPT, assert_matches
 
 pytestmark = pytest.mark.parametrize("family", ["qwen3", "glm4"])
@@ -13,7 +14,8 @@ RTN = "--effort", "rtn"
 
 
 def test_mixed_widths_are_served_by_the_plugin(made, family, tmp_path):
-    folder = runs.edited(made(family, "mixed"), tmp_path / "mixed")
+    """With a packed embedding, for which GLM's class does not ask the plugin."""
+    folder = with_every_width(made(family, None), tmp_path, (0, 2) if family == "qwen3" else (1, 2))
     assert_matches(engine.prompt_logprobs(folder, PROMPT), reference.logprobs(decoded_twin(made(family, None), folder)))
 
 

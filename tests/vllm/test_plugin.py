@@ -1,12 +1,11 @@
 """m3q's plugin inside real vLLM. Its torch back end runs as it is, so no kernel of the plugin's is replaced."""
 
-import json
 import re
 import shlex
 import subprocess
 import sys
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 
 import pytest
@@ -17,6 +16,7 @@ from tests import runs, tiny
 from tests.formats import toy
 from tests.vllm import engine, reference
 from tests.vllm.decoded import decoded_twin
+from tests.vllm.plans import DENSE_WIDTHS, with_every_width
 from tests.vllm.reference import PROMPT, assert_matches
 
 EXPERT = "language_model.model.layers.1.block_sparse_moe.experts.3"
@@ -25,19 +25,14 @@ ON_LOAD = {"quantization": "autoround_mixed"}
 
 @pytest.fixture(scope="module")
 def every_width(trained, tmp_path_factory):
-    """`every_width("m3")` is `quantize`'s output with 2, 3, 4 and 8 bits in each projection, and its logprobs."""
-    results = {}
+    """`every_width("m3")` is `quantize`'s output with all widths and a packed head and embedding, and its logprobs."""
 
+    @cache
     def of(family):
-        if family not in results:
-            scratch, first = tmp_path_factory.mktemp(family), int(family == "m3")
-            widths = {"gate_up": [2, 3, 4, 8, 3, 3, 4, 2], "down": [3, 2, 8, 4, 4, 3, 2, 8]}
-            plan = {"format": "m3q-plan", "version": 1, "group_size": 128, "dense_bits": 8}
-            (scratch / "plan.json").write_text(json.dumps(plan | {"layers": {first: widths, first + 1: widths}}))
-            words = "quantize", trained(family), "--plan", scratch / "plan.json", "--effort", "rtn"
-            runs.command(*words, "--device", "cpu", "-o", scratch / "out")
-            results[family] = scratch / "out", reference.logprobs(decoded_twin(trained(family), scratch / "out"))
-        return results[family]
+        folder = with_every_width(
+            trained(family), tmp_path_factory.mktemp(family), (1, 2) if family == "m3" else (0, 1)
+        )
+        return folder, reference.logprobs(decoded_twin(trained(family), folder))
 
     return of
 
@@ -48,16 +43,25 @@ def test_quantize_output_serves_directly(every_width, family):
     assert_matches(engine.prompt_logprobs(folder, PROMPT), expected)
 
 
+def test_stored_head_is_used_beside_a_packed_embedding_that_the_config_ties_it_to(editable, tmp_path):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+
+    source = editable("granite", add_head)
+    folder = with_every_width(source, tmp_path, (0, 1), dense_widths={"embedding": 8})
+    assert_matches(engine.prompt_logprobs(folder, PROMPT), reference.logprobs(decoded_twin(source, folder)))
+
+
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
-def test_output_declared_as_by_release_0_1_is_served(every_width, tmp_path, family):
+def test_output_declared_as_by_release_0_1_is_served(made, tmp_path, family):
     def as_it_was(config):
         config["quantization_config"]["quant_method"] = "auto-round"
         config["quantization_config"].pop("vllm_backend", None)
         for part in (config, config.get("text_config", {})):
             part.pop("transformers_weights", None)
 
-    folder, expected = every_width(family)
-    assert_matches(engine.prompt_logprobs(runs.edited(folder, tmp_path / "old", config=as_it_was), PROMPT), expected)
+    folder = runs.edited(made(family, "mixed"), tmp_path / "old", config=as_it_was)
+    assert_matches(engine.prompt_logprobs(folder, PROMPT), reference.logprobs(decoded_twin(made(family, None), folder)))
 
 
 @pytest.mark.parametrize(("family", "text_only"), [("m2", False), ("m3", False), ("m3", True)])
@@ -72,8 +76,9 @@ def test_autoround_mixed_is_served(every_width, tmp_path, family, text_only):
     [
         ("m3", {"tensor_parallel_size": 2}),
         ("m2", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("granite", {"tensor_parallel_size": 2}),
     ],
-    ids=["tp", "ep"],
+    ids=["tp", "ep", "tied"],
 )
 def test_two_ranks_match_one(every_width, family, parallel):
     folder, expected = every_width(family)
@@ -81,22 +86,19 @@ def test_two_ranks_match_one(every_width, family, parallel):
 
 
 @pytest.mark.parametrize(("family", "splits_experts"), [("m3", True), ("m2", False)], ids=["tp", "ep"])
-def test_new_format_is_served_on_two_ranks(every_width, trained, tmp_path, monkeypatch, family, splits_experts):
+def test_new_format_is_served_on_two_ranks(made, trained, tmp_path, monkeypatch, family, splits_experts):
     toy.install(monkeypatch)
-    folder, twin = toy.checkpoint(trained(family), every_width(family)[0], tmp_path)
+    folder, twin = toy.checkpoint(trained(family), made(family, "mixed"), tmp_path)
     ranks = {"tensor_parallel_size": 2, "enable_expert_parallel": not splits_experts}
-    found = engine.prompt_logprobs(folder, PROMPT, **ranks, worker_extension_cls="tests.vllm.toy_worker.Extension")
-    assert_matches(found, reference.logprobs(twin))
+    assert_matches(engine.prompt_logprobs(folder, PROMPT, **ranks), reference.logprobs(twin))
 
 
-def test_trellis_is_served_on_two_ranks_by_channel_and_by_expert(tmp_path):
-    """Experts are two Hadamard blocks wide, so that each tensor-parallel rank has one."""
-    source = tiny.build(tmp_path / "source", tiny.m2_config(layers=1, intermediate_size=256), steps=10)
-    widths = {"gate_up": [1.5, 2, 2.5, 3, 3.5, 4, 8, 3], "down": [3, 8, 4, 3.5, 3, 2.5, 2, 1.5]}
-    plan = {"format": "m3q-plan", "version": 1, "expert_format": "trellis", "layers": {0: widths}}
-    (tmp_path / "plan.json").write_text(json.dumps(plan))
-    flags = "--plan", tmp_path / "plan.json", "--effort", "rtn", "--device", "cpu"
-    runs.command("quantize", source, *flags, "-o", folder := tmp_path / "out")
+def test_trellis_is_served_on_two_ranks_and_refused_with_no_plugin(tmp_path):
+    """Experts are two Hadamard blocks wide, so that each tensor-parallel rank has one. The vocabulary is odd."""
+    source = tiny.build(tmp_path / "source", tiny.m2_config(layers=1, intermediate_size=256, vocab_size=291), steps=10)
+    folder = with_every_width(source, tmp_path, [0], "trellis", DENSE_WIDTHS | {"head": 5})
+    with pytest.raises(engine.VllmError, match="Unknown quantization method: autoround_mixed"):
+        engine.stock_logprobs(folder, PROMPT)
     expected = reference.logprobs(decoded_twin(source, folder))
     for by_expert in (False, True):
         found = engine.prompt_logprobs(folder, PROMPT, tensor_parallel_size=2, enable_expert_parallel=by_expert)

@@ -82,8 +82,8 @@ def assert_eval_equals_torch(folder, scratch, *flags):
 
 def test_api_back_end_equals_torch_on_a_data_parallel_server(made, tmp_path):
     flags = "--data-parallel-size", "2", "--enable-expert-parallel", "--api-server-count", "1"
-    with served(made("m2", "mixed"), *flags) as client:
-        assert assert_eval_equals_torch(made("m2", "mixed"), tmp_path, "--url", client.base_url) == "api"
+    with served(made("m2", "auto"), *flags) as client:
+        assert assert_eval_equals_torch(made("m2", "auto"), tmp_path, "--url", client.base_url) == "api"
 
 
 def test_vllm_back_end_equals_torch_and_stops_its_server(made, tmp_path, monkeypatch):
@@ -93,6 +93,6 @@ def test_vllm_back_end_equals_torch_and_stops_its_server(made, tmp_path, monkeyp
     stages = "1" if version("vllm").startswith("0.33.") else "2"
     before, arguments = psutil.Process().children(), shlex.join([*CPU_FLAGS, "--pipeline-parallel-size", stages])
     flags = "--backend", "vllm", "--vllm-args", arguments
-    assert assert_eval_equals_torch(made("m2", "mixed"), tmp_path, *flags) == "vllm"
+    assert assert_eval_equals_torch(made("m2", "auto"), tmp_path, *flags) == "vllm"
     sandbox.stop()  # the process that renders chat templates lasts as long as this one
     assert {*psutil.Process().children()} <= {*before}
