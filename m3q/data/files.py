@@ -14,7 +14,7 @@ from typing import Any
 
 import ijson
 
-from m3q.configs.stored import require_fetched, too_deep
+from m3q.configs.stored import read_json, require_fetched, too_deep
 from m3q.data.messages import field_name
 from m3q.data.rows import KNOWN_FIELDS, Row, Text, holds_rows, parse_row
 from m3q.errors import InputError
@@ -61,10 +61,23 @@ def data_files(folder: Path) -> list[Path]:
         and not _SIDE_FILE.fullmatch(path.name)
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
         and path.is_file()
+        and not _is_stale_shard(path)
     )
     if not files:
         raise InputError(f"{folder} holds no data file. Give a folder with any of {_LISTED}.")
     return files
+
+
+def saved_state(folder: Path) -> dict[str, Any]:
+    """What `datasets`' `save_to_disk` recorded of the split in this folder. Empty if it did not write the folder."""
+    state = read_json(path) if (path := folder / "state.json").is_file() else {}
+    return state if isinstance(state.get("_data_files"), list) else {}
+
+
+def _is_stale_shard(path: Path) -> bool:
+    """Saving to a folder again with another number of shards leaves the earlier ones there."""
+    state = saved_state(path.parent) if path.suffix == ".arrow" else {}
+    return bool(state) and {"filename": path.name} not in state["_data_files"]
 
 
 def read_rows(path: Path, passage_chars: int = 8192) -> Iterator[Row | None]:

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 
 import pytest
 
@@ -124,6 +125,29 @@ def test_tag_is_found_by_name_with_local_files_for_each_config(trained, tmp_path
         "arc_easy": 2,
         "arc_challenge": 3,
     }
+
+
+def test_ifeval_without_its_packages_names_the_extra(trained, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "langdetect", None)
+    tasks.write_rows(tmp_path / "data/train.jsonl", [{"prompt": "Go."}])
+    error = runs.evaluate(trained("m2"), tmp_path / "out", "ifeval", "--data", tmp_path / "data", status=2)["error"]
+    assert "pip install 'lm-eval[ifeval]'" in error and "rows" not in error
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("import no_such_scorer", "`pip install no_such_scorer`"),
+        ("import nltk; nltk.data.find('tokenizers/no_such_data')", "`python -m nltk.downloader no_such_data`"),
+    ],
+)
+def test_what_only_scoring_needs_is_missed_before_any_reply(trained, tmp_path, monkeypatch, line, advice):
+    monkeypatch.delattr("m3q.eval.backends.choice.Answerer.answer")
+    (tmp_path / "scorer.py").write_text(f"def score(row, replies):\n    {line}\n")
+    generating = {"output_type": "generate_until", "doc_to_choice": None, "metric_list": [{"metric": "acc"}]}
+    task = tasks.own_task(tmp_path, "scored", 1, process_results="SCORE", **generating)
+    task.write_text(task.read_text().replace('"SCORE"', "!function scorer.score"))
+    assert advice in runs.evaluate(trained("m2"), tmp_path / "out", task, status=2)["error"]
 
 
 def test_unreachable_hub_names_the_data_flag(trained, tmp_path, monkeypatch):

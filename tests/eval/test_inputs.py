@@ -110,3 +110,15 @@ def test_task_rows_that_datasets_saved_to_disk_are_read(tmp_path):
     splits = {"test": datasets.Dataset.from_list(rows), "train": datasets.Dataset.from_list(rows[:2])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "quiz", num_shards={"test": 2, "train": 1})
     assert split_of(tmp_path).to_list() == split_of(tmp_path / "quiz").to_list() == rows
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "quiz")  # it leaves the two earlier shards there
+    with rows_from(None):  # as a task file's dataset_path
+        assert datasets.load_dataset(str(tmp_path / "quiz"))["test"].to_list() == split_of(tmp_path).to_list() == rows
+    splits["test"].save_to_disk(tmp_path / "rows")
+    assert split_of(tmp_path / "rows").to_list() == split_of(tmp_path / "quiz/test").to_list() == rows
+
+
+def test_saved_rows_are_known_by_what_datasets_recorded_whatever_their_folder_is_called(tmp_path):
+    for folder, config, count in (("first", "anatomy", 1), ("second", "virology", 2)):
+        info = datasets.DatasetInfo(dataset_name="mmlu", config_name=config)
+        datasets.Dataset.from_list([{"question": "a"}] * count, info=info, split="test").save_to_disk(tmp_path / folder)
+    assert counts_of(tmp_path, "anatomy", "virology") == [1, 2]

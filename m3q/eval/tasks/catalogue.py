@@ -18,18 +18,20 @@ from m3q.configs.evaluation import KL, NEEDLE, Evaluation
 from m3q.configs.units import user_path
 from m3q.errors import InputError
 from m3q.eval.tasks.data import rows_from
+from m3q.eval.tasks.packages import naming_what_is_missing, require_able_to_score
 
 
 def load_tasks(names: Sequence[str], evaluation: Evaluation) -> dict[str, dict[str, Any]]:
     """For each name, lm-eval's dictionary of the tasks and groups that it stands for."""
     specs = {name: _spec(name) for name in names}
     manager, loaded = _manager(list(specs.values())), {}
-    with _rereading_local_files(), rows_from(evaluation.data):
+    with _rereading_local_files(), rows_from(evaluation.data, is_zero_shot=evaluation.num_fewshot == 0):
         for name in names:
             random.seed(DEFAULT_RANDOM_SEED)
             np.random.seed(DEFAULT_OTHER_SEED)
             try:
-                loaded[name] = manager.load([specs[name][0]])
+                with naming_what_is_missing(name):
+                    loaded[name] = manager.load([specs[name][0]])
             except InputError:
                 raise
             except Exception as error:  # a task is a program, and may raise anything
@@ -42,6 +44,7 @@ def load_tasks(names: Sequence[str], evaluation: Evaluation) -> dict[str, dict[s
             raise InputError(f"The task {name} runs code that the model writes. --allow-unsafe-code permits that.")
         if getattr(task, "MULTIMODAL", False):
             raise InputError(f"The task {name} has images or sound, and m3q evaluates text only.")
+        require_able_to_score(name, task, evaluation.limit)
         own = task.get_config("num_fewshot")
         task.set_config(
             "num_fewshot", own or 0 if own == 0 or evaluation.num_fewshot is None else evaluation.num_fewshot

@@ -12,8 +12,10 @@ from unittest.mock import patch
 import datasets
 import pyarrow
 
+from m3q.configs.evaluation import KL
+from m3q.configs.stored import read_json
 from m3q.data import hub
-from m3q.data.files import DELIMITED_SUFFIXES, RECORD_SUFFIXES, data_files, read_records, suffix_of
+from m3q.data.files import DELIMITED_SUFFIXES, RECORD_SUFFIXES, data_files, read_records, saved_state, suffix_of
 from m3q.data.messages import field_name, nested
 from m3q.errors import InputError
 
@@ -28,11 +30,11 @@ _WHOLE = ("", "all", "default", "main")
 
 
 @contextmanager
-def rows_from(folder: Path | None) -> Iterator[None]:
+def rows_from(folder: Path | None, *, is_zero_shot: bool = False) -> Iterator[None]:
     """Tasks call `load_dataset` from their own code too, so for the while it is that function that is replaced."""
     if folder and not folder.is_dir():
         raise InputError(f"--data is {folder}, which is not a folder. Give the one that holds gsm8k-test.jsonl, say.")
-    load = partial(_load, datasets.load_dataset, _LocalData(folder) if folder else None, cache(_refusal))
+    load = partial(_load, datasets.load_dataset, _LocalData(folder, is_zero_shot) if folder else None, cache(_refusal))
     with patch.object(datasets, "load_dataset", load):
         yield
 
@@ -50,6 +52,8 @@ def _load(
     *rest: Any,
     **options: Any,
 ) -> Any:
+    if path not in _BUILDERS and (saved_state(Path(path)) or Path(path, "dataset_dict.json").is_file()):
+        local = local or _LocalData(Path(path))  # `load_dataset` does not read what `save_to_disk` wrote
     if path in _BUILDERS or (not local and Path(path).exists()):
         return original(path, name, *rest, **options)
     if local:
@@ -61,8 +65,9 @@ def _load(
             return original(path, name, *rest, **options)
     except Exception as error:  # the hub's, the network's and the parser's own
         raise InputError(
-            f"The dataset {path} cannot be loaded: {reason or type(error).__name__}. Put its files in a folder, "
-            f"named like {Path(path).name}-test.jsonl, and give that as --data DIR."
+            f"The dataset {path} cannot be loaded: {reason or type(error).__name__}. Put its splits in a folder, as "
+            f"{Path(path).name}-test.jsonl and {Path(path).name}-train.jsonl or as `save_to_disk` writes them, and "
+            f"give that as --data DIR. Or use --tasks {KL}, which needs no dataset."
         ) from error
 
 
@@ -78,8 +83,8 @@ class _Splits(datasets.DatasetDict):
 class _LocalData:
     """The folder of --data, for all the tasks of a run."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, is_zero_shot: bool = False) -> None:
+        self._folder, self._is_zero_shot = folder, is_zero_shot
         self._table = cache(_table)  # MMLU's 57 tasks may share one file
         self._given_whole: dict[Path, str] = {}  # to which config
 
@@ -91,8 +96,7 @@ class _LocalData:
         own = {*_words(path), *_words(config), "data"}
         found: dict[str, dict[frozenset[str], list[Path]]] = defaultdict(lambda: defaultdict(list))
         for file in data_files(self._folder):
-            stem = file.relative_to(self._folder).as_posix().lower().removesuffix(".gz").removesuffix(suffix_of(file))
-            words = _words(_SHARD_NUMBER.sub("", stem))
+            words = self._describe(file, own)
             splits = words & _SPLITS.keys()
             if suffix_of(file) in RECORD_SUFFIXES and len(splits) == 1 and words - splits <= own | {"all"}:
                 found[_SPLITS[splits.pop()]][frozenset(words)].append(file)
@@ -107,10 +111,27 @@ class _LocalData:
                 loaded[split] = table if best[0] or config in _WHOLE else self._rows_of(config, table, files[0], split)
             except LookupError as fault:
                 faults[split] = f"{fault} Add them as {Path(path).name}-{config}-{split}.jsonl."
+        if self._is_zero_shot and (scored := loaded.get("test") or loaded.get("validation")):
+            for split in ("train", "dev"):  # lm-eval opens the split of the examples even to take none
+                loaded.setdefault(split, scored)
         loaded.advice = lambda split: faults.get(
             split, f"{self._folder} has no {split} split of {path}. Add it as {Path(path).name}-{split}.jsonl."
         )
         return loaded
+
+    def _describe(self, file: Path, own: set[str]) -> set[str]:
+        """The words that say which rows a file has: its path's, and those that `save_to_disk` recorded beside it."""
+        stem = file.relative_to(self._folder).as_posix().lower().removesuffix(".gz").removesuffix(suffix_of(file))
+        words = _words(_SHARD_NUMBER.sub("", stem))
+        if file.suffix != ".arrow" or not (state := saved_state(file.parent)):
+            return words
+        named = (_words(text) & _SPLITS.keys() for text in (stem, file.resolve().parent.name, str(state.get("_split"))))
+        split = next(filter(None, named), {"test"})
+        info = read_json(path) if (path := file.parent / "dataset_info.json").is_file() else {}
+        if (dataset := _words(str(info.get("dataset_name") or ""))) and dataset <= own:
+            config = _words(str(info.get("config_name") or "")) - {"default"}
+            return dataset | config | split  # whatever the folder is called
+        return words | split
 
     def _rows_of(self, config: str, table: Any, file: Path, split: str) -> Any:
         """The config's rows, of a file that is not named for it and so may hold several."""
