@@ -68,9 +68,10 @@ def _draw_points(
 ) -> tuple[Any, Any]:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-    figure = Figure(figsize=(9 * scale, 5.4 * scale), dpi=_POINTS_PER_INCH, layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
+    layout = ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.08)
+    figure = Figure(figsize=(9 * scale, 5.4 * scale), dpi=_POINTS_PER_INCH, layout=layout)
     panel = FigureCanvasAgg(figure).figure.subplots()
     legend = []
     for number, series in enumerate(dict.fromkeys(point.series for point in points)):
@@ -181,7 +182,7 @@ def _place_labels(panel: Any, points: Sequence[Point], scale: float) -> int | No
         if not choices:
             return None
         crossings, _, is_plain, centre, box, leader = min(choices, key=lambda choice: choice[:2])
-        total += crossings
+        total += int(crossings)
         to_data = panel.transData.inverted().transform
         text.set_position(to_data(centre))
         labels.append(box)

@@ -9,7 +9,8 @@ from m3q import api
 from m3q.cli import options
 from m3q.cli.summary import table_lines
 from m3q.cli.terminal import FAILED, Outcome, Terminal, conclude
-from m3q.configs.evaluation import Backend, Evaluation
+from m3q.configs.budget import Cache
+from m3q.configs.evaluation import KL, Backend, Evaluation
 from m3q.configs.units import size_text
 
 
@@ -34,7 +35,7 @@ def evaluate(
     output: Annotated[
         Path | None, Option("-o", "--output", help="The report's folder.", show_default="NAME-eval-TASKS")
     ] = None,
-    limit: Annotated[int | None, _option(_TASKS, "Samples of each task, and windows for kl.")] = None,
+    limit: Annotated[int | None, _option(_TASKS, "Samples of each task, and windows of each text for kl.")] = None,
     data: Annotated[Path | None, _option(_TASKS, "A folder with the tasks' rows, in place of the hub.")] = None,
     num_fewshot: Annotated[int | None, _option(_TASKS, "Examples in a prompt.", show_default="the task's")] = None,
     chat: Annotated[
@@ -43,8 +44,15 @@ def evaluate(
     max_tokens: Annotated[
         int | None, _option(_TASKS, "For a reply.", show_default="the task's, and 16,384 more to reason")
     ] = None,
+    temperature: Annotated[
+        float | None, _option(_TASKS, "Sample the replies.", show_default="the task's, mostly 0")
+    ] = None,
+    seed: Annotated[int, _option(_TASKS, "For sampling the replies.")] = 0,
     text: Annotated[
-        Path | None, _option(_TASKS, "For kl and needle: a file, folder or dataset.", show_default="a built-in one")
+        list[Path] | None,
+        _option(
+            _TASKS, "For kl and needle: a file, folder or dataset; may be repeated.", show_default="a built-in one"
+        ),
     ] = None,
     seq_len: Annotated[int | None, _option(_TASKS, "Tokens in a window of kl.", show_default="by model")] = None,
     context: Annotated[list[str] | None, _option(_TASKS, "Lengths for needle, such as 8k,32k.")] = None,
@@ -58,6 +66,9 @@ def evaluate(
     ] = None,
     backend: Annotated[Backend, _option(_BACKENDS, "kl always runs in torch.")] = Backend.AUTO,
     device: options.Device = "auto",
+    cache: Annotated[
+        Cache, _option(_BACKENDS, "The candidates' KV and indexer caches. auto is the budget's.")
+    ] = Cache.AUTO,
     max_disk: Annotated[
         str | None, _option(_BACKENDS, "For kl: keep no more of a hub model on the disk, such as 100GB.")
     ] = None,
@@ -74,7 +85,10 @@ def evaluate(
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Measure what checkpoints lost against their original. After an interruption, the same command goes on."""
+    """Measure what checkpoints lost against their original. After an interruption, the same command goes on.
+
+    Example: m3q eval A B C --tasks kl --reference SRC
+    """
     settings = options.flags_for(Evaluation, locals())
 
     def work(terminal: Terminal) -> Outcome:
@@ -85,8 +99,8 @@ def evaluate(
 
 
 def _summary(report: dict[str, Any]) -> Outcome:
-    from m3q.eval.report.content import PAGE_FILE
-    from m3q.eval.report.rows import HEADINGS, rows_of
+    from m3q.eval.report.content import PAGE_FILE, PLOT_FILE
+    from m3q.eval.report.rows import HEADINGS, comparison_table, rows_of
 
     def about(model: dict[str, Any]) -> str:
         name = f"{model['name']} with the adapter {model['adapter']}" if model["adapter"] else model["name"]
@@ -96,6 +110,9 @@ def _summary(report: dict[str, Any]) -> Outcome:
     for entry in report["checkpoints"]:
         lines += [f"Reference: {about(entry['reference'])}"] if entry["reference"] else []
         lines += [f"Candidate: {about(entry)}", "", *table_lines([HEADINGS, *rows_of(entry["results"])], left=2), ""]
+    if comparison := comparison_table(report):
+        lines += [*table_lines(comparison, left=2), ""]
     lines += [f"Note: {note}" for note in report["notes"]] + [f"Failed: {fault}" for fault in report["failures"]]
+    lines += [f"Plot: {Path(report['output'], PLOT_FILE)}"] if comparison and KL in report["results"] else []
     lines.append(f"Report: {Path(report['output'], PAGE_FILE)}")
     return Outcome(report, "\n".join(lines), 0 if report["ok"] else FAILED)

@@ -31,7 +31,7 @@ def labelled(turns: list[Turn]) -> np.ndarray:
 class Encoder:
     def __init__(self, load_tokenizer: Callable[[], Any], vocab_size: int, counts: Counter[str]) -> None:
         self._load_tokenizer = load_tokenizer
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._counts = counts
 
     @cached_property
@@ -84,9 +84,9 @@ class Encoder:
         # JSON can hold half a surrogate pair, which tokenizers refuse.
         text = text.encode(errors="replace").decode()
         encoded = self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
-        if (highest := max(encoded["input_ids"], default=0)) >= self._vocab_size:
+        if (highest := max(encoded["input_ids"], default=0)) >= self.vocab_size:
             raise InputError(
-                f"the tokenizer gives token id {highest}, but the vocabulary has {self._vocab_size}. "
+                f"the tokenizer gives token id {highest}, but the vocabulary has {self.vocab_size}. "
                 "Put the model's own tokenizer files beside its weights."
             )
         return encoded

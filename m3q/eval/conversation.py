@@ -73,18 +73,28 @@ class Conversation:
     """A reference's tokenizer and chat template, which serve every model that is compared with it."""
 
     def __init__(
-        self, tokenizer: Any, tags: Tags | None, longest_context: int, max_tokens: int | None, day: date
+        self,
+        tokenizer: Any,
+        tags: Tags | None,
+        longest_context: int,
+        max_tokens: int | None,
+        day: date,
+        temperature: float | None = None,
+        seed: int = 0,
     ) -> None:
-        """`tags` are the family's. `day` is what the template takes for today."""
+        """`tags` are the family's. `day` is what the template takes for today. `temperature` replaces a task's."""
+        self._temperature, self._seed = temperature, seed
         self.tokenizer, self.longest_context, self._max_tokens = tokenizer, longest_context, max_tokens
         self.template = on_day(tokenizer.get_chat_template(), day) if tokenizer.chat_template else None
         self.has_tags, self.tags = bool(tags), tuple(dict.fromkeys([tags or _COMMON_TAGS, _COMMON_TAGS]))
-        self._reasons = bool(tags and (tags[1] in (self.template or "") or tags[1] in tokenizer.get_added_vocab()))
+        self.reasons = bool(tags and (tags[1] in (self.template or "") or tags[1] in tokenizer.get_added_vocab()))
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
         self._rendered: dict[str, Messages] = {}
 
-    def render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True, advice: str = "Use --no-chat."
+    ) -> str:
         try:
             text = apply_template(
                 self.tokenizer,
@@ -94,7 +104,7 @@ class Conversation:
                 continue_final_message=not add_generation_prompt,
             )
         except TemplateRefusal as error:
-            raise InputError(f"The chat template refuses a prompt ({error}). Use --no-chat.") from error
+            raise InputError(f"The chat template refuses a prompt ({error}). {advice}") from error
         self._rendered[text] = tuple((message["role"], message["content"]) for message in messages)
         return text
 
@@ -106,14 +116,17 @@ class Conversation:
         """Decode with special tokens kept, since the thinking tags may be among them."""
         return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def prompt(self, text: str, settings: Mapping[str, Any], seed: int = 0) -> Prompt:
-        """Render and tokenize a request. `settings` are a task's `generation_kwargs`."""
+    def without_special_tokens(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    def prompt(self, text: str, settings: Mapping[str, Any], repeat: int = 0) -> Prompt:
+        """Tokenize a request. `settings` are a task's `generation_kwargs`. Each `repeat` is sampled anew."""
         tokens, stops = tuple(self.encode(text)), settings.get("until") or ()
         is_open = text.rstrip().endswith(tuple(opening for opening, _ in self.tags))
         answer_tokens = next((int(settings[key]) for key in _LIMIT_KEYS if settings.get(key)), ANSWER_TOKENS)
         messages = self._rendered.get(text, ())
         is_closed = text.rstrip().endswith(tuple(closing for _, closing in self.tags))
-        reasons = is_open or (self._reasons and _asks_for_a_turn(messages) and not is_closed)
+        reasons = is_open or (self.reasons and _asks_for_a_turn(messages) and not is_closed)
         budget, room = (
             self._max_tokens or answer_tokens + REASONING_TOKENS * reasons,
             self.longest_context - len(tokens),
@@ -125,6 +138,7 @@ class Conversation:
             )
         samples = settings.get("do_sample", bool(settings.get("temperature")))
         temperature = float(settings.get("temperature", 1.0)) if samples else 0.0
+        temperature = temperature if self._temperature is None else float(self._temperature)
         return Prompt(
             tokens,
             min(budget, room),
@@ -133,7 +147,7 @@ class Conversation:
             messages=messages,
             temperature=temperature,
             top_p=float(settings.get("top_p", 1.0)) if temperature else 1.0,
-            seed=seed if temperature else 0,
+            seed=self._seed + repeat if temperature else 0,
         )
 
     def read(self, prompt: Prompt, reply: Reply) -> Reading:
@@ -142,7 +156,7 @@ class Conversation:
         if text is None:
             return Reading("", is_finished=False)
         stop = min((text.index(stop) for stop in prompt.stops if stop in text), default=None)
-        return Reading(self._special.sub("", text[:stop]), stop is not None or not reply.hit_limit)
+        return Reading(self.without_special_tokens(text[:stop]), stop is not None or not reply.hit_limit)
 
     def _without_reasoning(self, prompt: Prompt, reply: Reply) -> str | None:
         text, lead, (opening, closing) = reply.text, "", self.tags[0]

@@ -1,53 +1,52 @@
 """`--tasks kl`: stream both models over a text, a layer at a time, and measure how far they diverge."""
 
-import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock
-from torch.overrides import TorchFunctionMode
 
 from m3q.checkpoint.range_cache import check_capacity
+from m3q.checkpoint.source import Source
 from m3q.checkpoint.store import Store
 from m3q.checkpoint.writer import require_disk
+from m3q.configs.budget import Cache
 from m3q.configs.evaluation import KL, Backend, Evaluation
 from m3q.configs.progress import Progress
 from m3q.configs.stored import digest
-from m3q.errors import CheckError, InputError
+from m3q.errors import InputError
 from m3q.eval.cache import cache_folder, cache_root, owns_v1_results
 from m3q.eval.comparison import resampled_interval
 from m3q.eval.models import EvalModel
 from m3q.eval.tasks.graded import Metric
-from m3q.eval.text import text_windows
-from m3q.models.model import Model, is_finite
-from m3q.models.ragged import RaggedModel, Run
+from m3q.eval.text import ScoredText, default_text, text_windows, users_text
+from m3q.eval.trace import SAMPLED_TOKENS, Trace, divergence, record
+from m3q.formats.base import Shape
+from m3q.models.model import Model
+from m3q.models.roles import Kind, Role
 from m3q.models.stream import compute_dtype
 
 _WINDOW = {"cuda": 2048, "cpu": 512}
 _TOKENS = {"cuda": 32_768, "cpu": 4096}
 _TRACE = "trace"
-SAMPLED_TOKENS = 1024  # of each layer's output; all of M3's would be 0.7 MB a token
-_SAMPLE, _CHOICES, _HIDDEN = (f"{name}-{{}}.safetensors".format for name in ("sample", "choices", "hidden"))
-_PRODUCTS = ("linear", "matmul", "scaled_dot_product_attention")
-_LOGITS_AT_ONCE = 2**23
-_LARGEST_LOSS = 700  # its exponential is still a float
+_BY_TOKEN = "{}-by-token.safetensors".format
+_UNRELATED = 0.7  # a relative error of hidden states; a random rotation gives 1.4
 
 
 @dataclass(frozen=True)
 class KlTask:
     reference: EvalModel
-    windows: torch.Tensor
+    text: ScoredText
     device: torch.device
     notes: list[str]
-    text_name: str
-    fresh: bool
+    evaluation: Evaluation
     capacity: int | None  # of the disk, for each model that is on the hub
 
     @classmethod
@@ -60,34 +59,34 @@ class KlTask:
         progress: Progress,
     ) -> "KlTask":
         architecture, notes = reference.index.architecture, []
-        if odd := next(
-            (each for each in candidates if each.index.architecture.shapes() != architecture.shapes()), None
-        ):
-            raise InputError(f"{odd.name} and {reference.name} differ in shape. Give its own original as --reference.")
+        for each in candidates:
+            if _shapes_that_pruning_keeps(each) != _shapes_that_pruning_keeps(reference):
+                raise InputError(
+                    f"{each.name} and {reference.name} differ in shape. Give its own original as --reference."
+                )
+            if (experts := each.index.architecture.experts) != architecture.experts:
+                notes.append(
+                    f"{KL}: {each.name} has {experts} experts in a layer and its reference {architecture.experts}, "
+                    "so their routing is not compared."
+                )
         reach = architecture.indexer.reach if architecture.indexer else 0
         length = evaluation.seq_len or min(max(_WINDOW[device.type], 2 * reach), architecture.longest_context)
         if length > architecture.longest_context:
             raise InputError(f"--seq-len is {length:,}. The model takes {architecture.longest_context:,} at most.")
         count = evaluation.limit or max(_TOKENS[device.type] // length, 1)
-        manifests = (each.manifest for each in candidates)
-        seen = [manifest.calibration for manifest in manifests if manifest and manifest.calibration]
-        windows = torch.tensor(
-            text_windows(evaluation.text, reference.tokenizer, count, length, architecture.vocab_size, seen)
-        )
-        if windows.shape[1] < length and evaluation.seq_len:
-            raise InputError(
-                f"The text has {windows.numel():,} tokens, fewer than --seq-len {length}. Give a longer --text."
-            )
-        length, tokens = windows.shape[1], windows.numel()
-        if len(windows) < (evaluation.limit or 0):
-            notes.append(f"{KL}: the text fills only {len(windows)} of the {count} windows asked for.")
+        text = _read_text(evaluation, candidates, reference, count, length)
+        for name, tokens in Counter(text.sources.tolist() if evaluation.text else {text.name: len(text.roles)}).items():
+            if tokens < length and evaluation.seq_len:
+                raise InputError(f"{name} has {tokens:,} tokens, fewer than --seq-len {length}. Give a longer --text.")
+            if (filled := max(tokens // length, 1)) < (evaluation.limit or 0):
+                notes.append(f"{KL}: {name} fills only {filled} of the {count} windows asked for.")
+        length, tokens = max(text.lengths), len(text.roles)
         if length <= reach:
             notes.append(f"{KL}: the indexer acts only past {reach:,} tokens, and the windows have {length:,}.")
         if evaluation.url or evaluation.reference_url or evaluation.backend is Backend.VLLM:
             notes.append(f"{KL}: it ran in torch, on the checkpoints' files, and says nothing about any server.")
         if evaluation.max_drop is not None and evaluation.kl_bound is None:
             notes.append(f"{KL}: beside other tasks, --max-drop does not gate it. --max-kl does.")
-        name = _text_name(evaluation.text) if evaluation.text else "the built-in text"
         numbers = (architecture.layers * min(SAMPLED_TOKENS, tokens) + 2 * tokens) * architecture.hidden_size
         remote = [each for each in dict.fromkeys((*candidates, reference)) if not each.source.is_complete()]
         capacity = evaluation.max_disk // len(remote) if evaluation.max_disk and remote else None
@@ -98,40 +97,97 @@ class KlTask:
             require_disk([(cache_root(), 2 * 4 * numbers), *downloads])
         except InputError as error:
             raise InputError(f"{error}{' --max-disk limits the downloads.' if remote else ''}") from error
-        return cls(reference, windows, device, notes, name, evaluation.fresh, capacity)
+        return cls(reference, text, device, notes, evaluation, capacity)
 
     def run(self, candidates: Sequence[EvalModel], progress: Progress) -> list[dict[str, Any]]:
-        dtype = compute_dtype(self.device)
+        dtype, text = compute_dtype(self.device), self.text
         other = torch.float32 if dtype == torch.bfloat16 else torch.bfloat16
-        progress.say(f"{KL}: {len(self.windows)} × {self.windows.shape[1]} tokens of {self.text_name}.")
-        folder, found = self._folder(dtype), []
+        progress.say(f"{KL}: {len(text.roles):,} tokens of {text.name}, in windows of {max(text.lengths):,}.")
+        about: dict[str, Any] = {"text": text.name, "text_digest": digest(text.windows)}
+        about["precision"] = {"compared": _name(dtype), "noise_floor": _name(other)}
+        key = {"windows": about["text_digest"], "device": self.device.type, "dtype": _name(dtype)}
+        folder, results = cache_folder(self.reference, key, None if self.reference.may_round_activations else key), []
         with FileLock(folder / "lock"), ExitStack() as stack:  # a second run waits, and then finds the work done
-            weights = cache(lambda model: stack.enter_context(model.opened(self.capacity)))
-            reference = Trace(self.reference, weights, self.windows, self.device, dtype, Store(folder / _TRACE))
-            if self.fresh:
+            opened: dict[Source, Model] = {}
+
+            def weights(model: EvalModel) -> Model:
+                if model.source not in opened:
+                    opened[model.source] = stack.enter_context(model.opened(self.capacity))
+                return opened[model.source].as_served(model.fp8_caches)
+
+            reference = Trace(self.reference, cache(weights), text, self.device, dtype, Store(folder / _TRACE))
+            if self.evaluation.fresh:
                 reference.store.discard("")
             noise = _Comparison(reference, self.reference, other)
             record("Reference", [reference] if noise.is_done() else [reference, noise.trace], progress)
-            floor = noise.result()
+            floor = {key: noise.result()[key] for key in ("mean", "p99", "top1_agreement", "layers")}
             for number, each in enumerate(candidates, 1):
-                comparison = _Comparison(reference, each, dtype)
                 title = f"Candidate {number}" if candidates[1:] else "Candidate"
-                record(title, [] if comparison.is_done() else [comparison.trace], progress)
-                found.append(comparison.result())
-        about: dict[str, Any] = {"text": self.text_name, "text_digest": digest(self.windows.tolist())}
-        about["precision"] = {"compared": _name(dtype), "noise_floor": _name(other)}
-        return [self._result(each, floor) | about for each in found]
+                results.append(self._result(title, each, reference, progress) | {"noise_floor": floor} | about)
+        return results
 
-    def _result(self, found: dict[str, Any], floor: dict[str, Any]) -> dict[str, Any]:
-        by_window, (count, length) = found.pop("by_window"), self.windows.shape
+    def _result(self, title: str, model: EvalModel, reference: "Trace", progress: Progress) -> dict[str, Any]:
+        text, lengths = self.text, self.text.lengths
+        has_parts = bool(text.by_source or text.predicts_assistant.any())
+        comparisons = [_Comparison(reference, model, reference.dtype, keeps_tokens=has_parts)]
+        if self.evaluation.cache is Cache.FP8:
+            comparisons.append(_Comparison(reference, replace(model, fp8_caches=()), reference.dtype))
+        record(title, [each.trace for each in comparisons if not each.is_done()], progress)
+        found, *with_bf16_cache = (each.result() for each in comparisons)
+
+        windows = list(zip(found.pop("by_window"), lengths, strict=True))
+        interval = resampled_interval(Metric(_weighted_mean(windows), windows, _weighted_mean))
         result = {"metric": "mean KL", "candidate": found["mean"], "reference": 0.0, "delta": found["mean"]}
-        result |= {"interval": resampled_interval(Metric(fmean(by_window), by_window)), "higher_is_better": False}
-        noise = {key: floor[key] for key in ("mean", "p99", "top1_agreement", "layers")}
-        return result | {"samples": count, "seq_len": length, **found, "noise_floor": noise}
+        result |= {"interval": interval, "higher_is_better": False, "samples": len(lengths), "seq_len": max(lengths)}
+        result |= {"tokens": sum(lengths), **found}
+        if has_parts:
+            result |= _by_part(comparisons[0].by_token(), text)
+        if with_bf16_cache:
+            result["with_bf16_cache"] = {key: with_bf16_cache[0][key] for key in ("mean", "p99", "top1_agreement")}
+        # Rotating or rescaling the residual stream changes every hidden state, and no prediction.
+        if found["top1_agreement"] > 0.5 and all(layer["output_error"] > _UNRELATED for layer in found["layers"]):
+            result["layers"] = [layer | {"output_error": None} for layer in found["layers"]]
+            self.notes.append(
+                f"{KL}: {model.name} keeps its hidden states in another basis than its reference, "
+                "so they are not compared by layer."
+            )
+        return result
 
-    def _folder(self, dtype: torch.dtype) -> Path:
-        key = {"windows": digest(self.windows.tolist()), "device": self.device.type, "dtype": _name(dtype)}
-        return cache_folder(self.reference, key, None if self.reference.may_round_activations else key)
+
+def _shapes_that_pruning_keeps(model: EvalModel) -> dict[Role, Shape]:
+    """Those of all weights but the routed experts, their routers, and the head, which a copy may have untied."""
+    shapes = model.index.architecture.other_shapes
+    return {role: shape for role, shape in shapes.items() if role.kind not in (Kind.ROUTER, Kind.HEAD)}
+
+
+def _read_text(
+    evaluation: Evaluation, candidates: Sequence[EvalModel], reference: EvalModel, count: int, length: int
+) -> ScoredText:
+    """Each --text gives the windows that it would give alone."""
+    request = reference.tokenizer, count, length, reference.index.architecture.vocab_size
+    if not evaluation.text:
+        return default_text(*request, is_balanced=not evaluation.limit)
+    manifests = (each.manifest for each in candidates)
+    seen = [manifest.calibration for manifest in manifests if manifest and manifest.calibration]
+    paths = list({path.resolve(): path for path in evaluation.text}.values())
+    return users_text(paths, [text_windows(path, *request, seen) for path in paths])
+
+
+def _weighted_mean(pairs: Sequence[tuple[float, int]]) -> float:
+    return fmean(*zip(*pairs, strict=True))
+
+
+def _by_part(kl: np.ndarray, text: ScoredText) -> dict[str, Any]:
+    """Average each token's KL over the assistant's turns, and over each source."""
+
+    def figures(marks: np.ndarray) -> dict[str, Any]:
+        return {"mean": max(float(kl[marks].mean()), 0.0), "tokens": int(marks.sum())}
+
+    def assistant(marks: np.ndarray) -> dict[str, Any]:
+        return {"assistant": figures(marks)} if marks.any() else {}
+
+    sources = {name: figures(own) | assistant(own & text.predicts_assistant) for name, own in text.by_source.items()}
+    return assistant(text.predicts_assistant) | ({"by_source": sources} if sources else {})
 
 
 @dataclass(frozen=True)
@@ -141,6 +197,7 @@ class _Comparison:
     reference: "Trace"
     model: EvalModel
     dtype: torch.dtype
+    keeps_tokens: bool = False  # each token's KL, beside the result
 
     @property
     def _key(self) -> str:
@@ -160,149 +217,22 @@ class _Comparison:
         if owns_v1_results(self.model) and not rounds_more and store.has(v1_name):
             store.save_record(f"{self._key}.json", store.load_record(v1_name))
             store.discard(v1_name)
-        return store.has(f"{self._key}.json")
+        return store.has(f"{self._key}.json") and (not self.keeps_tokens or store.has(_BY_TOKEN(self._key)))
 
     def result(self) -> dict[str, Any]:
+        store = self.reference.store
         if not self.is_done():
-            self.reference.store.save_record(f"{self._key}.json", divergence(self.trace, self.reference))
+            figures, by_token = divergence(self.trace, self.reference)
+            if self.keeps_tokens:
+                store.save_tensor(_BY_TOKEN(self._key), by_token)
+            store.save_record(f"{self._key}.json", figures)
             if self.trace is not self.reference:
                 self.trace.store.discard("")
-        return self.reference.store.load_record(f"{self._key}.json")
+        return store.load_record(f"{self._key}.json")
 
-
-def _text_name(text: Path) -> str:
-    """A file's or folder's own name, with no path, or a dataset's id."""
-    return text.absolute().name if text.exists() or text.is_absolute() else str(text)
+    def by_token(self) -> np.ndarray:
+        return self.reference.store.load_tensor(_BY_TOKEN(self._key)).numpy()
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-class _ProductsInF32(TorchFunctionMode):
-    """Emulates BF16 hardware, which sums in F32 and rounds once. It is ten times as fast as most CPUs' BF16."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") not in _PRODUCTS:
-            return func(*args, **kwargs or {})
-
-        def wide(value: Any) -> Any:
-            return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
-
-        return func(*map(wide, args), **{key: wide(value) for key, value in (kwargs or {}).items()}).to(args[0].dtype)
-
-
-@dataclass(frozen=True)
-class Trace:
-    """One model's pass over the windows, left on disk so that any other can be compared with it."""
-
-    model: EvalModel
-    weights: Callable[[EvalModel], Model]  # called late, since a cached result needs none
-    windows: torch.Tensor
-    device: torch.device
-    dtype: torch.dtype
-    store: Store
-
-    def layers_done(self) -> int:
-        """The layer to go on from: all before it are in the store, undamaged, and so is its input."""
-        layers = self.model.index.architecture.layers
-        recorded = next((index for index in range(layers) if not self._has_layer(index)), layers)
-        return next((index for index in range(recorded, 0, -1) if self.store.has(_HIDDEN(index))), 0)
-
-    def run_from(self, start: int) -> Iterator[None]:
-        """Run and store one layer at each step."""
-        model, architecture = self._ragged(), self.model.index.architecture
-        hidden = model.begin([Run(window) for window in self.windows.tolist()])
-        if start:
-            hidden = self.store.load_tensor(_HIDDEN(start), self.device)
-        sampled = torch.randperm(len(hidden), generator=torch.Generator().manual_seed(0))[:SAMPLED_TOKENS]
-        for index in range(start, architecture.layers):
-            model.model.expect([index, index + 1], range(architecture.experts))
-            layer = model.layer(index)
-            with self._arithmetic():
-                if dispatch := layer.run_without_experts(hidden):
-                    layer.add_experts(hidden, dispatch)
-                    self.store.save_tensor(_CHOICES(index), dispatch.choices.short())
-            del layer, dispatch
-            if not is_finite(hidden):
-                raise CheckError(f"Layer {index} of {self.model.name} gives NaN or infinite values. Do not serve it.")
-            self.store.save_tensor(_SAMPLE(index), hidden[sampled, 0])
-            self.store.save_tensor(_HIDDEN(index + 1), hidden)
-            self.store.discard(_HIDDEN(index))
-            yield
-
-    def _has_layer(self, index: int) -> bool:
-        has_experts = index in self.model.index.architecture.moe_layers
-        return self.store.has(_SAMPLE(index)) and (not has_experts or self.store.has(_CHOICES(index)))
-
-    def _arithmetic(self) -> Any:
-        return _ProductsInF32() if self.device.type == "cpu" and self.dtype != torch.float32 else nullcontext()
-
-    def sample(self, layer: int) -> torch.Tensor:
-        return self.store.load_tensor(_SAMPLE(layer)).float()
-
-    def choices(self, layer: int) -> torch.Tensor | None:
-        return self.store.load_tensor(_CHOICES(layer)) if self.store.has(_CHOICES(layer)) else None
-
-    def logprobs(self, rows: int) -> Iterator[torch.Tensor]:
-        """Yield the log-probabilities, for `rows` tokens at a time."""
-        head = self._ragged().head()
-        # A head in BF16 would round the logits to steps of 0.125, which is more than a good checkpoint loses.
-        head = replace(head, norm=head.norm.float(), weight=head.weight.float())
-        hidden = self.store.load_tensor(_HIDDEN(self.model.index.architecture.layers), self.device)
-        return (head(piece.float()).log_softmax(-1) for piece in hidden[:, 0].split(rows))
-
-    def _ragged(self) -> RaggedModel:
-        return RaggedModel(self.weights(self.model), self.device, self.dtype)
-
-
-def record(title: str, traces: Sequence[Trace], progress: Progress) -> None:
-    """Complete some traces of one model. They advance together, so that each layer is fetched only once."""
-    layers = traces[0].model.index.architecture.layers if traces else 0
-    starts = [trace.layers_done() for trace in traces]
-    if (first := min(starts, default=layers)) == layers:
-        progress.say(f"{title}: cached.")
-        return
-    steps = [trace.run_from(start) for trace, start in zip(traces, starts, strict=True)]
-    for index in progress.track(title, range(first, layers), layers):
-        for start, step in zip(starts, steps, strict=True):
-            if index >= start:
-                next(step)
-
-
-def divergence(candidate: Trace, reference: Trace) -> dict[str, Any]:
-    """Measure how far one trace is from another. docs/eval.md describes each field."""
-    windows, architecture = reference.windows, reference.model.index.architecture
-    rows = max(_LOGITS_AT_ONCE // architecture.vocab_size, 1)
-    following = windows.roll(-1, 1).to(reference.device).view(-1, 1).split(rows)
-    table = torch.empty(windows.numel(), 4, dtype=torch.float64)
-    for out, tokens, ours, theirs in zip(
-        table.split(rows), following, candidate.logprobs(rows), reference.logprobs(rows), strict=True
-    ):
-        losses = (-logprobs.gather(1, tokens)[:, 0] for logprobs in (ours, theirs))
-        agrees = ours.argmax(-1) == theirs.argmax(-1)
-        out.copy_(torch.stack([(theirs.exp() * (theirs - ours)).sum(-1), agrees, *losses], dim=1))
-    if not table.isfinite().all():
-        raise CheckError(f"{candidate.model.name} or its reference gives NaN or infinite logits. Do not serve it.")
-
-    kl, agreement, *by_model = table.T.unflatten(1, windows.shape)
-    # A window's last token has no successor.
-    perplexities = [math.exp(min(loss[:, :-1].mean().item(), _LARGEST_LOSS)) for loss in by_model]
-    return {
-        "mean": max(kl.mean().item(), 0.0),
-        "p99": max(kl.flatten().quantile(0.99).item(), 0.0),
-        "top1_agreement": agreement.mean().item(),
-        "perplexity": dict(zip(("candidate", "reference"), perplexities, strict=True)),
-        "by_window": kl.mean(1).tolist(),
-        "layers": [_layer(candidate, reference, index) for index in range(architecture.layers)],
-    }
-
-
-def _layer(candidate: Trace, reference: Trace, index: int) -> dict[str, Any]:
-    ours, theirs = candidate.sample(index), reference.sample(index)
-    # Token by token, because a few tokens are a hundred times as long as the rest.
-    error = ((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp_min(1e-30)).mean().item()
-    chosen, wanted, changed = candidate.choices(index), reference.choices(index), None
-    if chosen is not None and wanted is not None:
-        changed = 1 - (wanted[:, :, None] == chosen[:, None]).any(-1).double().mean().item()
-    return {"layer": index, "output_error": error, "routing_changed": changed}

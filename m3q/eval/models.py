@@ -1,6 +1,7 @@
 """The checkpoints of an evaluation, and how each candidate's original is found."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ class EvalModel:
     fingerprint: str
     manifest: Manifest | None
     fp8_caches: tuple[str, ...] = ()  # those that the torch paths round, which a reference has none of
+    asked_cache: Cache = Cache.AUTO
 
     @classmethod
     def of(cls, source: Source) -> "EvalModel":
@@ -46,9 +48,10 @@ class EvalModel:
             Model.load(source)  # it refuses absurd weights, which a server would not
         return cls(source, index, source.fingerprint(), Manifest.of(source.folder))
 
-    def as_candidate(self) -> "EvalModel":
-        """The model with the caches that it is served with."""
-        return replace(self, fp8_caches=tuple(name for name, kind in self.served_caches.items() if kind is Cache.FP8))
+    def as_candidate(self, cache: Cache = Cache.AUTO) -> "EvalModel":
+        """The model with the caches that it is served with: its budget's, unless another type is asked for."""
+        asked = replace(self, asked_cache=cache)
+        return replace(asked, fp8_caches=tuple(name for name, kind in asked.served_caches.items() if kind is Cache.FP8))
 
     def has_files_of(self, other: "EvalModel") -> bool:
         return self.fingerprint == other.fingerprint and self.checksum == other.checksum
@@ -71,6 +74,14 @@ class EvalModel:
         return {weight.format for weight in self.index.inventory.weights.values()}
 
     @property
+    def expert_format(self) -> str:
+        """The name of its experts' format. Several are joined, with the one that takes most bytes first."""
+        sizes = Counter[str]()
+        for stored in self.index.experts:
+            sizes[stored.format.name] += self.index.bytes_of(stored)
+        return " + ".join(name for name, _ in sizes.most_common())
+
+    @property
     def is_rounded(self) -> bool:
         """Whether its tensors or its manifest show that it has lost precision."""
         if any(format.is_coarse for format in self.formats):
@@ -85,6 +96,11 @@ class EvalModel:
 
     @property
     def served_caches(self) -> dict[str, Cache]:
+        budgeted = self.budgeted_caches
+        return budgeted if self.asked_cache is Cache.AUTO else dict.fromkeys(budgeted, self.asked_cache)
+
+    @property
+    def budgeted_caches(self) -> dict[str, Cache]:
         """The types of the KV cache and the indexer's that its budget has, and that `m3q serve` follows."""
         serving = (self.manifest and self.manifest.serving) or {}
         names = ["cache", "indexer_cache"] if self.index.architecture.indexer else ["cache"]
@@ -92,6 +108,11 @@ class EvalModel:
             name: Cache.FP8 if (serving.get(name) or serving.get("cache")) == Cache.FP8 else Cache.BF16
             for name in names
         }
+
+    @property
+    def has_cache_scales(self) -> bool:
+        stored = self.index.inventory.weights.values()
+        return any(name in each.activation_scales for each in stored for name in ("k_scale", "kv_scale"))
 
     @cached_property
     def loaded(self) -> Model:
@@ -108,12 +129,14 @@ class EvalModel:
         return load_tokenizer(self.source, "Copy the model's tokenizer files there.")
 
     @cached_property
-    def end_tokens(self) -> set[int]:
+    def generation_config(self) -> dict[str, Any]:
         if adapted := adapter_overrides(self.source).get(_GENERATION):
-            settings = parse_json(adapted, _GENERATION)
-        else:
-            settings = read_json(path) if (path := self.source.folder / _GENERATION).is_file() else {}
-        listed = settings.get("eos_token_id")
+            return parse_json(adapted, _GENERATION)
+        return read_json(path) if (path := self.source.folder / _GENERATION).is_file() else {}
+
+    @cached_property
+    def end_tokens(self) -> set[int]:
+        listed = self.generation_config.get("eos_token_id")
         found = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return {token for token in found if isinstance(token, int)}
 
@@ -127,7 +150,8 @@ def find_references(candidates: Sequence[EvalModel], given: str | None, progress
         references = [_with_adapter_of(candidate, named) for candidate in candidates]
     else:
         originals = {candidate: _original(candidate) for candidate in candidates if candidate.manifest}
-        known = list(originals.values()) or [each for each in candidates if not each.is_rounded][:1]
+        unrounded = (each for each in candidates if not each.is_rounded)
+        known = list(originals.values()) or sorted(unrounded, key=lambda each: -each.index.architecture.experts)[:1]
         if not known:
             progress.say(f"{candidates[0].name} has no manifest to name its original, so it is scored alone.")
             return [None] * len(candidates)
@@ -242,6 +266,8 @@ def comparison_notes(candidate: EvalModel, reference: EvalModel, *, is_reference
         )
     if candidate.tokenizer.chat_template != reference.tokenizer.chat_template:
         yield f"{candidate.name} has another chat template than {reference.title}, whose own was used for both."
+    if "cache" in candidate.fp8_caches and not candidate.has_cache_scales:
+        yield f"{candidate.name} has no scales for its FP8 cache, so they are 1, as in vLLM."
     if not is_reference:
         return
     if reference.is_rounded:

@@ -1,6 +1,6 @@
 """`m3q eval`, from the top."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder
 from m3q.configs.evaluation import KL, NEEDLE, Backend, Evaluation
 from m3q.configs.progress import Progress
+from m3q.configs.units import duration_text
 from m3q.errors import InputError
 from m3q.eval.backends.choice import REFERENCE, Answerer
 from m3q.eval.cache import first_day
 from m3q.eval.comparison import require_metric, void_reason
-from m3q.eval.conversation import Conversation, Question
+from m3q.eval.conversation import ANSWER_TOKENS, Conversation, Prompt, Question
 from m3q.eval.kl import KlTask
 from m3q.eval.models import EvalModel, comparison_notes, find_references
 from m3q.eval.report.content import Scored, report_of, require_no_strangers, write_report
@@ -34,14 +35,19 @@ def evaluate(
     device, stems = named_device(evaluation.device), [Path(task).stem for task in evaluation.tasks]
     if set(evaluation.tasks) <= {KL, NEEDLE} and (evaluation.data or evaluation.num_fewshot is not None):
         progress.say("--data and --num-fewshot are for lm-eval's tasks, and have no effect here. See --text.")
-    models = [EvalModel.of(Source.locate(name)).as_candidate() for name in names]
+    if evaluation.tasks == (KL,) and evaluation.temperature is not None:
+        progress.say(f"{KL} samples nothing, so --temperature has no effect here.")
+    sources = [Source.locate(name) for name in names]
+    harness_tasks = _harness_tasks(evaluation)  # first, since opening a large model takes a while
+    models = [EvalModel.of(source).as_candidate(evaluation.cache) for source in sources]
     originals = find_references(models, evaluation.reference, progress)
     references = {original: Scored(original) for original in originals if original}
     candidates = [
         Scored(model, references[each] if each else None) for model, each in zip(models, originals, strict=True)
     ]
     _require_consistent(evaluation, candidates)
-    baselines = [each.model for each in candidates if each.reference and each.model.has_files_of(each.reference.model)]
+    same = (each.model for each in candidates if each.reference and each.model.has_files_of(each.reference.model))
+    baselines = [model for model in same if not model.fp8_caches]
     _require_able_to_fail(evaluation, models, baselines)
     own_notes = [f"{each.name} is its own reference, so its scores show no loss of its weights." for each in baselines]
     for note in own_notes:
@@ -56,11 +62,13 @@ def evaluate(
         require_no_strangers(folder, stems)
         groups = [[each for each in candidates if each.reference is one] for one in references.values()] or [candidates]
         kl_tasks = [_kl_task(group, evaluation, device, progress) for group in groups if KL in evaluation.tasks]
-        exams = [_Exam.prepare(group, evaluation, device) for group in groups if evaluation.tasks != (KL,)]
+        exams = [_Exam.prepare(each, evaluation, harness_tasks, device) for each in groups if evaluation.tasks != (KL,)]
+        if device.type == "cpu":
+            _say_duration(exams, progress)
         for group, task in zip(groups, kl_tasks, strict=False):
-            notes += task.notes
             for each, result in zip(group, task.run([each.model for each in group], progress), strict=True):
                 each.kl = result
+            notes += task.notes
         for exam in exams:
             exam.run(progress)
         write_report(folder, report := report_of(candidates, evaluation, notes + own_notes), candidates)
@@ -113,13 +121,23 @@ class _Exam:
     answerers: list[tuple[Scored, Answerer]]
 
     @classmethod
-    def prepare(cls, group: Sequence[Scored], evaluation: Evaluation, device: torch.device) -> "_Exam":
+    def prepare(
+        cls, group: Sequence[Scored], evaluation: Evaluation, harness_tasks: Mapping[str, Any], device: torch.device
+    ) -> "_Exam":
         # A candidate's server is asked last, so that no later failure leaves all its answers to a resumed run.
         reference = group[0].reference
         scored = [reference, *group] if reference else list(group)
         first, longest = scored[0].model, min(each.model.index.architecture.longest_context for each in scored)
         tags = first.index.family.thinking_tags
-        conversation = Conversation(first.tokenizer, tags, longest, evaluation.max_tokens, first_day(first))
+        conversation = Conversation(
+            first.tokenizer,
+            tags,
+            longest,
+            evaluation.max_tokens,
+            first_day(first),
+            evaluation.temperature,
+            evaluation.seed,
+        )
         answerers = [
             Answerer.choose(each.model, evaluation, conversation, device, REFERENCE if each is reference else "")
             for each in scored
@@ -127,7 +145,7 @@ class _Exam:
         if reference:
             answerers[0].require_distinct(answerers[1])
         is_slow = device.type == "cpu" and any(answerer.backend is not Backend.API for answerer in answerers)
-        suites = _suites(evaluation, conversation, is_slow)
+        suites = _suites(evaluation, harness_tasks, conversation, is_slow)
         if evaluation.metric:
             require_metric(evaluation.metric, dict.fromkeys(name for suite in suites for name in suite.metric_names))
         questions = list(dict.fromkeys(question for suite in suites for question in suite.questions))
@@ -146,11 +164,34 @@ class _Exam:
             answerer.finish()
 
 
-def _suites(evaluation: Evaluation, conversation: Conversation, is_slow: bool) -> list[Suite]:
+def _say_duration(exams: Sequence[_Exam], progress: Progress) -> None:
+    times = [seconds for exam in exams for _, each in exam.answerers if (seconds := each.seconds_for(exam.questions))]
+    if not times:
+        return
+    questions, models = exams[0].questions, f" for the {len(times)} models" if times[1:] else ""
+    budget = max((each.max_tokens for each in questions if isinstance(each, Prompt)), default=0)
+    replies = f", if replies have {min(budget, ANSWER_TOKENS)} tokens" if budget else ""
+    replies += f"; they may have {budget:,}" if budget > ANSWER_TOKENS else ""
+    progress.say(
+        f"With no GPU, the questions will take about {duration_text(max(sum(times), 1))}{models}{replies}. "
+        "--limit N takes only the first N samples of each task."
+    )
+
+
+def _harness_tasks(evaluation: Evaluation) -> dict[str, Any]:
+    if not (names := [name for name in evaluation.tasks if name not in (KL, NEEDLE)]):
+        return {}
+    from m3q.eval.tasks.catalogue import load_tasks  # lm-eval takes seconds to import
+
+    return load_tasks(names, evaluation)
+
+
+def _suites(
+    evaluation: Evaluation, harness_tasks: Mapping[str, Any], conversation: Conversation, is_slow: bool
+) -> list[Suite]:
     suites: list[Suite] = []
-    if names := [name for name in evaluation.tasks if name not in (KL, NEEDLE)]:
-        from m3q.eval.tasks.catalogue import load_tasks  # lm-eval takes seconds to import
+    if harness_tasks:
         from m3q.eval.tasks.harness import HarnessSuite
 
-        suites += [HarnessSuite(*pair, evaluation, conversation) for pair in load_tasks(names, evaluation).items()]
+        suites += [HarnessSuite(*pair, evaluation, conversation) for pair in harness_tasks.items()]
     return suites + ([NeedleSuite(evaluation, conversation, is_slow)] if NEEDLE in evaluation.tasks else [])

@@ -1,27 +1,35 @@
 """The text that `kl` and `needle` read: the user's, or one that needs no network.
 
-The default is model-written prose (held_out.txt) and four modules of Python's own. Calibration's default has neither.
+The default is the model-written files in held_out/ and four modules of Python's own. Calibration's default has none.
 """
 
 import sysconfig
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from m3q.data import load_calibration, overlap
+from m3q.data import corpus, load_calibration, overlap
 from m3q.data.encoding import CHARS_PER_TOKEN, ROLES, Encoder, Turn, labelled
 from m3q.data.excerpts import ChatTrimmer, TurnSelector, shortened
 from m3q.data.hub import Dataset
 from m3q.data.load import locate, read_source
-from m3q.data.rows import Chat, Row, Text, Tokens, check_ids
+from m3q.data.rows import Chat, Row, Text, Tokens, check_ids, parse_row
 from m3q.data.windows import row_chars
 from m3q.errors import InputError
+from m3q.eval.names import distinct_names
 
+# Cards give the text of a KL by this name alone, so it must change when the text does.
+DEFAULT_NAME = "the built-in text, version 2"
+_KINDS = ("prose", "chats", "tools", "languages", "code")
+_WHOLE_CHAT = 1 << 20
 HELD_OUT_MODULES = ("textwrap", "heapq", "fractions", "argparse")
 # A text is refused for this share of rows in common with the calibration data, or of scored tokens.
 _SHARED_ROWS, _SHARED_TOKENS = 0.1, 0.25
@@ -29,56 +37,141 @@ _COMPARED_CHARS = 16_000_000
 _MOST_REPLAYED_TOKENS = 1 << 22
 
 
+@dataclass(frozen=True)
+class ScoredText:
+    """The windows that `kl` runs, and what each of their tokens is part of."""
+
+    name: str
+    windows: list[list[int]]
+    roles: np.ndarray  # of each token, as an index of ROLES
+    sources: np.ndarray  # of each token, by name
+
+    @classmethod
+    def of(cls, name: str, windows: Sequence[np.ndarray], sources: np.ndarray) -> "ScoredText":
+        return cls(name, [window[:, 0].tolist() for window in windows], np.concatenate(windows)[:, 1], sources)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(window) for window in self.windows]
+
+    @cached_property
+    def has_successor(self) -> np.ndarray:
+        """Marks all tokens but the last of each window."""
+        return ~np.isin(np.arange(len(self.roles)), np.cumsum(self.lengths) - 1)
+
+    @cached_property
+    def predicts_assistant(self) -> np.ndarray:
+        """Marks the places at which the next token is in an assistant's turn."""
+        return (np.roll(self.roles, -1) == ROLES.index("assistant")) & self.has_successor
+
+    @cached_property
+    def by_source(self) -> dict[str, np.ndarray]:
+        """Marks each source's tokens. It is empty if there is only one."""
+        names = dict.fromkeys(self.sources.tolist())
+        return {name: self.sources == name for name in names} if len(names) > 1 else {}
+
+
+def users_text(paths: Sequence[Path], windows: Sequence[Sequence[np.ndarray]]) -> ScoredText:
+    """Join the `text_windows` of several sources."""
+    is_local = [path.exists() or path.is_absolute() for path in paths]
+    names = distinct_names(
+        [str(path.absolute() if local else path) for path, local in zip(paths, is_local, strict=True)]
+    )
+    sources = np.repeat(names, [sum(map(len, own)) for own in windows])
+    return ScoredText.of(", ".join(names), [window for own in windows for window in own], sources)
+
+
+def default_text(tokenizer: Any, count: int, length: int, vocab_size: int, *, is_balanced: bool) -> ScoredText:
+    """Up to `count` windows, in which the kinds of text take turns, a window's length at a time.
+
+    There is far more code than anything else. If `is_balanced`, it gets no more tokens than the longest other kind.
+    """
+    encoder, streams = Encoder(lambda: tokenizer, vocab_size, Counter()), dict[str, np.ndarray]()
+    for kind in _KINDS:
+        sizes = [len(stream) for stream in streams.values()]
+        if (taken := sum(min(size, length) for size in sizes)) >= count * length:
+            break
+        most = max(*sizes, length) if kind == "code" and is_balanced else count * length - taken
+        streams[kind] = _read(default_rows(kind), encoder, most, length, _WHOLE_CHAT)[0]
+    turns = [
+        (kind, stream[start : start + length])
+        for start in range(0, max(map(len, streams.values())), length)
+        for kind, stream in streams.items()
+    ]
+    windows = _cut(np.concatenate([tokens for _, tokens in turns])[: count * length], length)
+    sources = np.repeat([kind for kind, _ in turns], [len(tokens) for _, tokens in turns])
+    return ScoredText.of(DEFAULT_NAME, windows, sources[: sum(map(len, windows))])
+
+
+def default_rows(kind: str) -> Iterator[Row | None]:
+    if kind == "code":
+        paths = (Path(sysconfig.get_path("stdlib")) / f"{module}.py" for module in HELD_OUT_MODULES)
+        return (Text(path.read_text(encoding="utf-8"), running=True) for path in paths if path.is_file())
+    text = (files(__package__) / "held_out" / f"{kind}.txt").read_text(encoding="utf-8")
+    if kind == "prose":
+        return iter([Text(text, running=True)])
+    return (parse_row(record, DEFAULT_NAME) for record in corpus.documents(text))
+
+
 def text_windows(
-    path: Path | None,
+    path: Path,
     tokenizer: Any,
     count: int,
     length: int,
     vocab_size: int,
     calibrations: Sequence[Mapping[str, Any]],
-) -> list[list[int]]:
-    """Up to `count` windows, or one shorter one. `calibrations` are those of the candidates' manifests."""
+) -> list[np.ndarray]:
+    """Up to `count` windows of ids and roles, or one shorter one. `calibrations` are from the candidates' manifests."""
     tokens = _tokens(path, tokenizer, count * length, length, vocab_size)
-    if path and any(_was_calibrated_on(path, tokens, tokenizer, vocab_size, each) for each in calibrations):
+    if any(_was_calibrated_on(path, tokens, tokenizer, vocab_size, each) for each in calibrations):
         raise InputError(
             f"--text {path.name} is, or overlaps, the data that the checkpoint was calibrated on, so its KL would "
             "be too good. Give held-out text, or leave out --text for the default."
         )
-    ids = tokens[:, 0].tolist()
-    length = min(length, len(ids))
-    return [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
+    return _cut(tokens, length)
 
 
 def text_tokens(path: Path | None, tokenizer: Any, count: int, vocab_size: int = 2**31) -> list[int]:
-    """The first `count`, or as many as there are. The path may be a dataset's id."""
+    """The first `count`, or as many as there are. The path may be a dataset's id, or None for prose and code."""
     return _tokens(path, tokenizer, count, count, vocab_size)[:, 0].tolist()
+
+
+def _cut(tokens: np.ndarray, length: int) -> list[np.ndarray]:
+    return [tokens[start : start + length] for start in range(0, max(len(tokens) - length, 0) + 1, length)]
 
 
 def _tokens(path: Path | None, tokenizer: Any, count: int, length: int, vocab_size: int) -> np.ndarray:
     """Ids and roles, from the rows in order. A chat gives up to a window, or more where there are too few."""
     encoder, limit = Encoder(lambda: tokenizer, vocab_size, Counter()), length
     while True:
-        trimmer, selector = ChatTrimmer(), TurnSelector(length)
-        turns, total, chats = list[Turn](), 0, 0
-        for row in filter(None, read_source(locate(str(path))) if path else _default_rows()):
-            if isinstance(row, Chat):
-                chat = shortened(trimmer.without_repeats(row), limit * CHARS_PER_TOKEN)
-                found, chats = selector.select(encoder.turns(chat), limit), chats + 1
-            else:
-                if isinstance(row, Tokens):
-                    check_ids(row, vocab_size)
-                found = [Turn("text", _first_ids(row, encoder, count - total))]
-            if found and not (isinstance(row, Text) and row.running):
-                found.append(Turn(found[-1].role, encoder.separator(row, labelled(found)[:, 0])))
-            turns += found
-            if (total := total + sum(len(turn.ids) for turn in found)) >= count:
-                break
-        if total >= count or not chats or limit >= count:
+        rows = read_source(locate(str(path))) if path else chain(default_rows("prose"), default_rows("code"))
+        tokens, chats = _read(rows, encoder, count, length, limit)
+        if len(tokens) >= count or not chats or limit >= count:
             break
         limit = min(max(2 * limit, count // chats), count)
-    if total < 2:
+    if len(tokens) < 2:
         raise InputError(f"{path} holds no text. Give another --text, or leave it out for the default.")
-    return labelled(turns)[:count]
+    return tokens
+
+
+def _read(rows: Iterable[Row | None], encoder: Encoder, count: int, length: int, limit: int) -> tuple[np.ndarray, int]:
+    """Up to `count` ids and roles, with at most `limit` from a chat; and how many chats gave them."""
+    trimmer, selector = ChatTrimmer(), TurnSelector(length)
+    turns, total, chats = list[Turn](), 0, 0
+    for row in filter(None, rows):
+        if isinstance(row, Chat):
+            chat = shortened(trimmer.without_repeats(row), limit * CHARS_PER_TOKEN)
+            found, chats = selector.select(encoder.turns(chat), limit), chats + 1
+        else:
+            if isinstance(row, Tokens):
+                check_ids(row, encoder.vocab_size)
+            found = [Turn("text", _first_ids(row, encoder, count - total))]
+        if found and not (isinstance(row, Text) and row.running):
+            found.append(Turn(found[-1].role, encoder.separator(row, labelled(found)[:, 0])))
+        turns += found
+        if (total := total + sum(len(turn.ids) for turn in found)) >= count:
+            break
+    return labelled(turns)[:count], chats
 
 
 def _first_ids(row: Text | Tokens, encoder: Encoder, count: int) -> np.ndarray:
@@ -146,10 +239,3 @@ def _gives_same_windows(path: Path, tokenizer: Any, vocab_size: int, calibration
         is_named = path.name in calibration["sources"] and (has_its_rows or len(calibration["sources"]) > 1)
         return is_named or again.digest == calibration.get("digest")
     return False
-
-
-def _default_rows() -> Iterator[Row]:
-    yield Text((files(__package__) / "held_out.txt").read_text(encoding="utf-8"), running=True)
-    for module in HELD_OUT_MODULES:
-        if (path := Path(sysconfig.get_path("stdlib")) / f"{module}.py").is_file():
-            yield Text(path.read_text(encoding="utf-8"), running=True)

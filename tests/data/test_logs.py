@@ -94,7 +94,7 @@ def test_windows_cover_the_conversations_and_do_not_repeat_a_prefix(load, jsonl,
     path = jsonl(map(LOGS[kind], range(100)))
     found = load(path, samples=8, seq_len=512)
     assert found.counts["assistant_tokens"] > 0.3 * 4096 and "% assistant" in said[-1]
-    for windows in found.windows.tolist(), text_windows(path, tokenizer, 8, 512, 258, []):
+    for windows in found.windows.tolist(), [window[:, 0] for window in text_windows(path, tokenizer, 8, 512, 258, [])]:
         assert [len(window) for window in windows] == [512] * 8
         text = "".join(map(tokenizer.decode, windows))
         replies = re.findall(r"A\d+: ", text)
@@ -104,7 +104,7 @@ def test_windows_cover_the_conversations_and_do_not_repeat_a_prefix(load, jsonl,
 
 def test_system_prompt_fills_no_window_even_where_chats_are_few(jsonl, tokenizer):
     windows = text_windows(jsonl(chats(range(10))), tokenizer, 8, 512, 258, [])
-    assert len(windows) == 3 and all("[assistant]" in tokenizer.decode(window) for window in windows)
+    assert len(windows) == 3 and all("[assistant]" in tokenizer.decode(window[:, 0]) for window in windows)
 
 
 def test_long_conversations_give_late_turns_too(load, jsonl, tokenizer):

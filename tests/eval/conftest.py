@@ -17,3 +17,9 @@ def _each_width_map_drawn_once(monkeypatch):
         return _DRAWN[key]
 
     monkeypatch.setattr(page, "width_map", remembered)
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr(page, "error_by_layer", lambda _: b"")
+    monkeypatch.setattr("m3q.eval.report.content.kl_against_size", lambda _: None)

@@ -61,6 +61,28 @@ def test_difference_flips_and_gate(gsm8k):
     assert not failed["ok"] and "dropped by 0.225" in failed["failures"][0]
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (400, {"error": "temperature must be in (0, 1]"}),
+        (422, {"detail": "invalid parameters"}),
+        (200, {"choices": None, "base_resp": {"status_msg": "invalid params, Temperature"}}),
+    ],
+)
+def test_server_that_refuses_a_temperature_of_0_is_told_another(gsm8k, refusal):
+    with tasks.server(lambda body: right_unless([])(body) if body["temperature"] else refusal) as (url, seen):
+        assert "a temperature of 0" in (error := gsm8k(url, count=1, status=2)["error"]) and "--temperature" in error
+        for seed, asked in ((7, ["original", "the-model"]), (7, ["the-model"]), (8, ["original", "the-model"])):
+            seen.clear()
+            report = gsm8k(url, "--temperature", 0.6, "--seed", seed, count=1)
+            assert [(body["model"], body["temperature"], body["seed"]) for body in seen] == [
+                (m, 0.6, seed) for m in asked
+            ]
+            assert report["settings"]["seed"] == report["results"]["gsm8k"]["seed"] == seed
+            if refusal[0] != 400:
+                break
+
+
 def test_gate_sees_a_loss_that_the_first_score_is_blind_to(gsm8k):
     def without_the_hashes(body):
         return tasks.completion(f"It is {2 * number_of(body) + 9 if body['model'] == 'original' else 0}")
@@ -331,6 +353,7 @@ def test_page_is_self_contained_and_keeps_text_as_text(gsm8k, made, tmp_path):
     (page := Page()).feed((tmp_path / "out" / "m3q-report.html").read_text())
     assert not {"script", "iframe", "link"} & page.tags
     assert page.links and all(link.startswith("data:") for link in page.links)
+    assert "context" not in page.text and "()" not in page.text
     assert f"{markup}#### 13" in page.text and f"{markup}#### 0" in page.text and "<iframe>" in page.text
 
 
@@ -352,7 +375,8 @@ def test_scores_join_the_model_card_once(gsm8k, made, tmp_path):
 
 def entry_of(name):
     results = {name: compare(Graded({name: Metric.share([True])}, []), None, None)}
-    return {"results": results, "reference": {"name": name, "revision": "1", "adapter": None}, "without_fp8_cache": []}
+    reference = {"name": name, "revision": "1", "adapter": None}
+    return {"results": results, "reference": reference, "with_fp8_cache": [], "without_fp8_cache": []}
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

@@ -1,8 +1,11 @@
 import gc
 import json
 import math
+import os
+import re
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +13,9 @@ import torch
 from m3q.checkpoint.source import Source
 from m3q.data import corpus
 from m3q.data.corpus import shipped
+from m3q.data.rows import Text
 from m3q.eval import text
+from m3q.eval.report import page
 from m3q.models.ragged import RaggedModel
 from tests import runs, tiny
 from tests.eval import tasks
@@ -39,7 +44,7 @@ def whole_model_pass(folder, windows):
 
 @pytest.mark.parametrize("family", ["m3", "granite"])
 def test_streamed_figures_equal_transformers(trained, made, tmp_path, text_file, family, monkeypatch):
-    monkeypatch.setattr("m3q.eval.kl._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
+    monkeypatch.setattr("m3q.eval.trace._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
     result = runs.evaluate(made(family, "narrow"), tmp_path / "out", "kl", "--text", text_file, *FLAGS)["results"]["kl"]
     windows = torch.tensor(tiny.tokenizer()(text_file.read_text())["input_ids"][:300]).view(3, 100)
     twin = decoded_twin(trained(family), runs.edited(made(family, "narrow"), tmp_path / "copy"))
@@ -141,9 +146,114 @@ def test_unquantized_checkpoint_is_its_own_reference(trained, tmp_path):
 def test_default_text_is_apart_from_the_default_calibration():
     kinds = ("prose", "chats", "maths", "languages", "code", "records")
     calibration = json.dumps([list(corpus.written(kind)) for kind in kinds], ensure_ascii=False)
-    held_out = next(text._default_rows()).text
-    assert not any(held_out[at : at + 40] in calibration for at in range(0, len(held_out) - 40, 20))
+    for kind in ("prose", "chats", "tools", "languages"):
+        for row in text.default_rows(kind):
+            said = row.text if isinstance(row, Text) else " ".join(message["content"] for message in row.messages)
+            assert not any(said[at : at + 40] in calibration for at in range(0, len(said) - 40, 20))
     assert not {*text.HELD_OUT_MODULES} & {*shipped._MODULES.split()}
+
+
+def test_default_text_takes_its_kinds_in_turn():
+    tokenizer = tiny.tokenizer()
+    few, many = (text.default_text(tokenizer, count, 1024, 258, is_balanced=True) for count in (5, 1000))
+    assert list(few.by_source) == ["prose", "chats", "tools", "languages", "code"] and many.windows[:5] == few.windows
+    chat, tools, languages = map(tokenizer.decode, few.windows[1:4])
+    assert "[assistant]" in chat and "<tool_call>" in tools and re.search("[一-鿿]{8}", languages)
+    assert {*many.lengths} == {1024} and all(0.1 < marks.mean() < 0.3 for marks in many.by_source.values())
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_kl_by_source_and_on_assistant_tokens_equal_transformers(trained, editable, tmp_path):
+    def coarser(tensors):
+        tensors.update({name: (16 * w).round() / 16 for name, w in tensors.items() if ".w2." in name})
+        tensors["lm_head.weight"] *= 0.9
+
+    candidate, tokenizer = editable("m2", coarser), tiny.tokenizer()
+    tasks.write_rows(
+        chats := tmp_path / "a/rows.jsonl", [{"prompt": "import shlex, string", "completion": "x = 1" * 4}]
+    )
+    tasks.write_rows(code := tmp_path / "b/rows.jsonl", [{"text": tiny.TRAINING_TEXT[:600]}])
+    flags = "--reference", trained("m2"), "--text", chats, "--text", code, "--text", chats, "--limit", 1
+    result = runs.evaluate(candidate, tmp_path / "out", "kl", *flags)["results"]["kl"]
+
+    def by_token(text):
+        window = torch.tensor([tokenizer(text)["input_ids"][:512]])
+        ours, theirs = (whole_model_pass(folder, window)[0] for folder in (candidate, trained("m2")))
+        return (theirs.exp() * (theirs - ours)).sum(-1)[0]
+
+    def figures(kl):
+        return {"mean": pytest.approx(kl.mean().item(), rel=1e-3), "tokens": len(kl)}
+
+    chat = by_token(f"<s>[user]import shlex, string</s>[assistant]{'x = 1' * 4}</s>")
+    plain, assistant = by_token(tiny.TRAINING_TEXT[:600]), figures(chat[-33:-1])
+    assert {key: result[key] for key in ("mean", "tokens")} == figures(torch.cat([chat, plain]))
+    assert result["assistant"] == assistant
+    assert result["by_source"] == {
+        "a/rows.jsonl": figures(chat) | {"assistant": assistant},
+        "b/rows.jsonl": figures(plain),
+    }
+    (by_token_file,) = Path(os.environ["M3Q_CACHE"]).rglob("*-by-token.safetensors")
+    by_token_file.write_bytes(by_token_file.read_bytes()[:99])
+    assert runs.evaluate(candidate, tmp_path / "out", "kl", *flags)["results"]["kl"] == result
+
+
+def pruned(tensors):
+    """As REAP does it: the experts that stay are numbered anew, and their router keeps their rows."""
+    kept, before = [0, 2, 3, 5, 6, 7], dict(tensors)
+    for name, weight in before.items():
+        if found := re.search(r"experts\.(\d)\.", name):
+            del tensors[name]
+            if (number := int(found[1])) < len(kept):
+                tensors[name] = before[name.replace(found[0], f"experts.{kept[number]}.")]
+        elif name.endswith(("moe.gate.weight", "e_score_correction_bias")):
+            tensors[name] = weight[kept]
+
+
+def scales_moved(tensors):
+    """From every norm into all that it feeds. Powers of two leave the arithmetic exact."""
+    scales = 2.0 ** (torch.arange(128) % 5 - 2).bfloat16()
+    for name in tensors:
+        if re.search(r"(layernorm|model\.norm)\.weight", name):
+            tensors[name] = tensors[name] / scales
+        elif re.search(r"([qkv]_proj|w1|w3|gate|lm_head)\.weight", name):
+            tensors[name] = tensors[name] * scales
+
+
+def signs_flipped(tensors):
+    """The simplest rotation of the residual stream."""
+    for name in tensors:
+        if re.search(r"(embed_tokens|layernorm|model\.norm|o_proj|w2)\.weight", name):
+            tensors[name] = -tensors[name]
+
+
+def test_pruned_rescaled_and_rotated_copies_are_compared_in_one_report(trained, editable, tmp_path, text_file):
+    folders = [editable("m2", pruned, "$reap$", num_local_experts=6), trained("m2")]
+    folders += [editable("m2", scales_moved, "moved/model"), editable("m2", signs_flipped, "rotated/model")]
+    flags = "--tasks", "kl", "--text", text_file, *FLAGS, "--device", "cpu", "-o", tmp_path / "out"
+    run = runs.command("eval", *folders, *flags, folder=tmp_path / "out")
+    report = run.json("m3q-report.json")
+    fewer, _, moved, rotated = (entry["results"]["kl"] for entry in report["checkpoints"])
+
+    windows = torch.tensor(tiny.tokenizer()(text_file.read_text())["input_ids"][:300]).view(3, 100)
+    ours, theirs = (whole_model_pass(folder, windows)[0] for folder in folders[:2])
+    assert fewer["mean"] == pytest.approx((theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=1e-2)
+    assert all(layer["routing_changed"] is None and layer["output_error"] > 0 for layer in fewer["layers"])
+    assert moved["mean"] < 1e-9 and all(
+        layer["output_error"] + layer["routing_changed"] < 1e-5 for layer in moved["layers"]
+    )
+    assert rotated["mean"] < 1e-9 and all(layer["output_error"] is None for layer in rotated["layers"])
+    assert "routing is not compared" in report["notes"][0] and "another basis" in report["notes"][1]
+
+    assert re.search(r"\$reap\$ +unquantized, 6 of 8 experts .*\n.*\n +moved/model +unquantized", run.stdout)
+    labels = {label.get_text() for label in page.kl_against_size(report["checkpoints"]).axes[0].texts}
+    assert labels >= {"$reap$\nunquantized, 6 of 8 experts", "rotated/model\nunquantized"}
+    plot = tmp_path / "out/m3q-kl.png"
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert str(tmp_path) not in (tmp_path / "out/m3q-report.html").read_text()
+    runs.command("eval", trained("m2"), *flags)
+    assert not plot.exists()
+    plot.write_text("the user's")
+    assert "did not write" in runs.command("eval", *folders, *flags, status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -157,6 +267,8 @@ def test_default_text_is_apart_from_the_default_calibration():
         (("--context", 512), "--context is for needle"),
         (("--max-kl", "nan"), "--max-kl is nan"),
         (("--metric", "p99"), "judged by its mean"),
+        (("--temperature", -1), "--temperature is -1"),
+        (("--cache", "fp8", "--url", "http://127.0.0.1:1/v1"), "cannot change the server"),
         (("--api-model", "name"), "needs --url"),
         (("--vllm-args", "--hf_token=secret"), "HF_TOKEN"),
     ],

@@ -52,9 +52,23 @@ def test_replies_do_not_depend_on_their_neighbours(trained, monkeypatch):
     prompts = [Prompt(tuple(run.tokens), 5 + number) for number, run in enumerate(RUNS)]
     prompts += [replace(prompts[1], max_tokens=12, temperature=1.0, top_p=0.9, seed=seed) for seed in (0, 1)]
     together = dict(generate(model, prompts, conversation, ()))
-    monkeypatch.setattr("m3q.eval.backends.local._MOST_RUNNING", {"cpu": 2})
+    monkeypatch.setattr("m3q.eval.backends.local.MOST_RUNNING", {"cpu": 2})
     assert dict(generate(model, prompts[::-1], conversation, ())) == together
     assert len({together[prompt].text for prompt in prompts[-2:]}) == 2
+
+
+def test_sampled_replies_follow_the_seed_and_the_time_is_said_first(trained, tmp_path):
+    data = tasks.gsm8k_folder(tmp_path / "data", 2)
+    flags = "--tasks", "gsm8k", "--data", data, "--num-fewshot", 0, "--device", "cpu"
+    flags += "--reference", "none", "--max-tokens", 8, "--temperature", 1, "-o", tmp_path / "out"
+    (tmp_path / "data/gsm8k-train.jsonl").unlink()  # with no examples it is not needed
+
+    def replies(*more):
+        said = runs.command("eval", trained("m2"), *flags, *more).stderr
+        assert said.index("will take about") < said.index("--limit") < said.index("Answering")
+        return [row["replies"] for row in tasks.sample_log(tmp_path / "out", "gsm8k")]
+
+    assert replies() == replies("--fresh") != replies("--seed", 1)
 
 
 def test_published_m3_is_spread_over_two_cards_and_the_original_is_mostly_streamed():
@@ -111,6 +125,7 @@ def test_fp8_cache_equals_transformers_with_a_rounding_cache(editable, scales):
         model = LocalModel(Model.open(folder).as_served(["cache"]), Placement(CPU, {0: CPU}, False, 0, 10**6))
         found = model.logits(model.final_hidden(RUNS[2:])[0])
     assert (found - expected).abs().mean() < 0.05 * (exact - expected).abs().mean()
+    assert EvalModel.of(Source.locate(str(folder))).has_cache_scales == bool(scales)
 
 
 def test_fp8_indexer_cache_acts_only_where_attention_is_sparse(trained):
@@ -124,6 +139,7 @@ def test_fp8_indexer_cache_acts_only_where_attention_is_sparse(trained):
     assert torch.equal(exact[:reach], rounded[:reach]) and not torch.equal(exact, rounded)
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_budgeted_cache_is_scored_and_is_in_the_key(made, tmp_path):
     folder = shutil.copytree(made("m2", "mixed"), tmp_path / "fp8")
     manifest = json.loads((folder / "m3q-manifest.json").read_text()) | {"serving": {"gpus": "1x96GB", "cache": "fp8"}}
@@ -134,6 +150,13 @@ def test_budgeted_cache_is_scored_and_is_in_the_key(made, tmp_path):
     assert (
         entry["serving"] == {"cache": "fp8"} and entry["results"]["kl"]["mean"] > 0 and not entry["without_fp8_cache"]
     )
+    report = runs.evaluate(made("m2", "mixed"), tmp_path / "out", *flags, "--cache", "fp8", "--max-kl", 1)
+    (asked,) = report["checkpoints"]
+    assert any("no scales for its FP8 cache" in note for note in report["notes"])
+    assert asked["results"]["kl"]["mean"] == entry["results"]["kl"]["mean"] and asked["with_fp8_cache"] == ["kl"]
+    assert asked["results"]["kl"]["with_bf16_cache"]["mean"] == 0 and asked["serving"] == {"cache": "bf16"}
+    (exact,) = runs.evaluate(folder, tmp_path / "out", *flags, "--cache", "bf16")["checkpoints"]
+    assert exact["results"]["kl"]["mean"] == 0 and exact["without_fp8_cache"] == ["kl"]
     reference = EvalModel.of(Source.locate(str(folder)))
     models, evaluation = (reference, reference.as_candidate()), Evaluation(tasks=("needle",))
     assert [each.loaded.fp8_caches for each in models] == [(), ("cache",)]

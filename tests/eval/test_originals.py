@@ -101,9 +101,8 @@ def test_gate_needs_something_that_could_fail_it(made, trained, tmp_path):
         assert "against itself" in runs.evaluate(model, tmp_path / "out", *gate, *flags, status=2)["error"]
 
 
-def test_copy_with_no_manifest_is_not_its_own_reference(trained, editable, adapted, tmp_path, monkeypatch):
-    for plot in ("error_by_layer", "kl_against_size"):
-        monkeypatch.setattr(f"m3q.eval.report.page.{plot}", lambda *_: b"")
+@pytest.mark.usefixtures("no_plots")
+def test_copy_with_no_manifest_is_not_its_own_reference(trained, editable, adapted, tmp_path):
     source, (tuned, adapter) = trained("m2"), adapted
     copy = editable("m2", lambda tensors: tensors.update({k: -v for k, v in tensors.items() if ".w2." in k}))
     report = runs.evaluate(source, tmp_path / "out", *KL, "--max-kl", 1e-6, copy, status=1)
@@ -121,9 +120,8 @@ def test_reference_stops_on_the_adapters_tokens(trained, adapted, tmp_path):
     assert EvalModel.of(Source.locate(str(trained("m2"))).with_adapter(adapter)).end_tokens == {257, 198}
 
 
-def test_each_candidate_has_its_own_original_in_any_order(made, trained, adapted, tmp_path, monkeypatch):
-    for plot in ("error_by_layer", "kl_against_size"):
-        monkeypatch.setattr(f"m3q.eval.report.page.{plot}", lambda *_: b"")
+@pytest.mark.usefixtures("no_plots")
+def test_each_candidate_has_its_own_original_in_any_order(made, trained, adapted, tmp_path):
     (tuned, adapter), plain, source = adapted, made("m2", "mixed"), trained("m2")
     for given in (None, source):
         assert references(tuned, plain, given=given) == [(source, adapter), (source, None)]

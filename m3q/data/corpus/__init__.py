@@ -42,7 +42,11 @@ def samples(request: Request, counts: Counter[str]) -> list[Sample]:
 
 
 def written(kind: str) -> Iterator[Any]:
-    text = (files(__package__) / f"{kind}.txt").read_text(encoding="utf-8")
+    return documents((files(__package__) / f"{kind}.txt").read_text(encoding="utf-8"))
+
+
+def documents(text: str) -> Iterator[Any]:
+    """The records of a file in this folder's notation."""
     for document in text.rstrip("\n").split("\n%%\n"):
         yield _chat(document) if _TURN.match(document) else document
 

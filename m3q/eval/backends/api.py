@@ -18,6 +18,7 @@ PAUSES = (1.0, 2.0, 4.0, 8.0)  # seconds between the attempts
 _LONGEST_PAUSE = 60
 _CONNECT_SECONDS = 10
 _PASSING = frozenset({408, 409, 429, 500, 502, 503, 504})
+_MAY_BLAME_THE_REQUEST = frozenset({200, 400, 422, 500})
 _INTERRUPTED = ("abort", "error", None)  # reasons to finish that say nothing of the model
 _OPENAI = re.compile(r"(?:[a-z]+\.)?api\.openai\.com(?::443)?")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1", "0.0.0.0")
@@ -117,15 +118,10 @@ class Endpoint:
                     timeout=(_CONNECT_SECONDS, self.timeout),
                     allow_redirects=False,
                 )
-            if (status := response.status_code) != 200:
-                asked = response.headers.get("Retry-After", "")
-                raise _RequestError(
-                    f"answered HTTP {status}: {self._without_secrets(response.text):.300}",
-                    _ADVICE.get(status, _RequestError.advice),
-                    is_passing=status in _PASSING,
-                    pause=int(asked) if asked.isdecimal() else None,
-                )
-            found = response.json()
+            found = response.json() if response.status_code == 200 else None
+            # Some hosts refuse with a status of 200, and an error where the choices would be.
+            if found is None or (body and isinstance(found, dict) and not found.get("choices")):
+                raise self._refusal(response, body or {})
         except requests.Timeout:
             raise _RequestError(f"did not answer within --timeout {self.timeout:g} s") from None
         except requests.RequestException as error:  # its text repeats the address
@@ -134,6 +130,18 @@ class Endpoint:
             case {"choices": [{"finish_reason": reason}, *_]} if reason in _INTERRUPTED:
                 raise _RequestError(f"broke a reply off (finish_reason: {reason})", "Check the server's log")
         return found
+
+    def _refusal(self, response: requests.Response, body: Mapping[str, Any]) -> _RequestError:
+        status, asked = response.status_code, response.headers.get("Retry-After", "")
+        fault = f"answered HTTP {status}: {self._without_secrets(response.text):.300}"
+        advice = _ADVICE.get(status, _RequestError.advice)
+        if "temperature" in body and status in _MAY_BLAME_THE_REQUEST:
+            sent, way_out = f"a temperature of {body['temperature']:g}", "set another with --temperature"
+            if "temperature" in response.text.lower():
+                return _RequestError(fault, f"It seems to refuse {sent}: {way_out}", is_passing=False)
+            if not body["temperature"]:
+                advice += f". If it refuses {sent}, {way_out}"
+        return _RequestError(fault, advice, status in _PASSING, int(asked) if asked.isdecimal() else None)
 
     def _without_secrets(self, text: str) -> str:
         parts = urlsplit(self.url)
@@ -220,7 +228,8 @@ class Api:
 
     def _likelihood(self, continuation: Continuation) -> Likelihood:
         tokens = continuation.tokens
-        found = self._choice("/completions", prompt=tokens, max_tokens=1, temperature=0, echo=True, logprobs=1)
+        # A temperature of 1 leaves the log-probabilities as they are, and every server takes it.
+        found = self._choice("/completions", prompt=tokens, max_tokens=1, temperature=1, echo=True, logprobs=1)
         scored = slice(len(tokens) - continuation.scored, len(tokens))
         own, best = (found["logprobs"][key][scored] for key in ("token_logprobs", "top_logprobs"))
         if len(own) != continuation.scored:

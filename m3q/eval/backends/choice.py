@@ -22,6 +22,7 @@ from m3q.configs.units import size_text
 from m3q.errors import InputError
 from m3q.eval.backends.api import Api, Endpoint, key_for, served_name
 from m3q.eval.backends.local import LocalModel, Placement, free_memory, generate, place
+from m3q.eval.backends.pace import estimated_seconds
 from m3q.eval.backends.server import SERVED_NAME, vllm_server
 from m3q.eval.cache import AnswerCache, cache_folder
 from m3q.eval.conversation import Answer, Answers, Continuation, Conversation, Prompt, Question
@@ -86,8 +87,7 @@ class Answerer:
         if self.api:
             self.api.require_able(questions)
             return
-        cache = self._cache()
-        waiting = [question for question in questions if not cache.get(question)]
+        waiting = self._waiting(questions)
         generates = any(isinstance(question, Prompt) for question in waiting)
         if generates and self.backend is Backend.TORCH and self.evaluation.backend is not Backend.TORCH:
             streamed = self._placement().streamed_bytes
@@ -106,6 +106,16 @@ class Answerer:
                     f"{size_text(missing)}. Run them apart, or on a server (--url, --reference-url)."
                 )
             require_disk([(self.model.source.folder, missing)])
+
+    def seconds_for(self, questions: Sequence[Question]) -> float:
+        """Roughly how long this process will work on what the cache cannot answer. A server's time is not known."""
+        if self.backend is not Backend.TORCH or not (waiting := self._waiting(questions)):
+            return 0.0
+        return estimated_seconds(self.model.loaded, self._placement(), waiting)
+
+    def _waiting(self, questions: Sequence[Question]) -> list[Question]:
+        cache = self._cache()
+        return [question for question in questions if not cache.get(question)]
 
     def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
         if self._is_under_test:
@@ -181,7 +191,7 @@ class Answerer:
             log = self._folder / "vllm.log"
             length = min(max(each.length for each in questions), self.conversation.longest_context)
             progress.say(f"Starting vLLM. Its log is {log}.")
-            with vllm_server(self.model.source, length, self.evaluation, log) as endpoint:
+            with vllm_server(self.model.source, self.model.asked_cache, length, self.evaluation, log) as endpoint:
                 yield from Api(endpoint, SERVED_NAME, self.conversation).answer(questions)
         else:
             model = LocalModel(self.model.loaded, self._placement())

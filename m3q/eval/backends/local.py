@@ -23,9 +23,10 @@ from m3q.models.stream import Head, compute_dtype
 _USABLE = 0.85  # of free memory; the rest is for activations, and for loading a layer
 _MOST_FOR_WEIGHTS = 0.9  # of that; the rest is for keys and values
 LOGIT_ROWS = 256
+LEAST_TEMPERATURE = 1e-5  # any lower is greedy, and dividing by it could overflow
 _HELD_PASS_TOKENS = 4096
 _STREAMED_PASS_NUMBERS = {"cuda": 2**31, "cpu": 2**25}  # in the activations; each pass reads the whole model
-_MOST_RUNNING = {"cpu": 32, "cuda": 64}
+MOST_RUNNING = {"cpu": 32, "cuda": 64}
 # A step reads every expert anyway, so prompts are let in few at a time, and the replies under way ride along.
 _NEW_TOKENS = {"cpu": 768, "cuda": 16_384}
 
@@ -166,7 +167,7 @@ class _Running:
         return Run(self.reply[-1:], len(self.prompt.tokens) + len(self.reply) - 1, self.history)
 
     def choose(self, logits: torch.Tensor) -> int:
-        if not self.prompt.temperature:
+        if self.prompt.temperature < LEAST_TEMPERATURE:
             return int(logits.argmax())
         odds, tokens = (logits / self.prompt.temperature).softmax(-1).sort(descending=True)
         odds[1:][odds.cumsum(0)[:-1] >= self.prompt.top_p] = 0
@@ -181,7 +182,7 @@ def generate(
     kind = placement.main.type
     while waiting or running:
         new, room = 0, placement.cache_tokens - sum(each.prompt.length for each in running)
-        while waiting and len(running) < _MOST_RUNNING[kind] and new < _NEW_TOKENS[kind]:
+        while waiting and len(running) < MOST_RUNNING[kind] and new < _NEW_TOKENS[kind]:
             if running and waiting[0].length > room:
                 break
             prompt = waiting.popleft()

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from m3q.checkpoint.source import Source
+from m3q.configs.budget import Cache
 from m3q.configs.evaluation import Evaluation
 from m3q.errors import CheckError, InputError
 from m3q.eval.backends.api import Endpoint
@@ -27,7 +28,7 @@ _RAISED = re.compile(r"(?:^|[])] |: )([\w.]*(?:Error|Exception|error)(?:: .*)?)$
 
 
 @contextmanager
-def vllm_server(source: Source, length: int, evaluation: Evaluation, log: Path) -> Iterator[Endpoint]:
+def vllm_server(source: Source, cache: Cache, length: int, evaluation: Evaluation, log: Path) -> Iterator[Endpoint]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", secrets.token_hex(), evaluation.timeout)
@@ -38,7 +39,7 @@ def vllm_server(source: Source, length: int, evaluation: Evaluation, log: Path) 
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
     with log.open("wb") as output:
         server = subprocess.Popen(
-            [sys.executable, "-m", "m3q", "serve", name, "--", *ours, *fixed],
+            [sys.executable, "-m", "m3q", "serve", name, "--cache", cache, "--", *ours, *fixed],
             env=environment | {"VLLM_API_KEY": str(endpoint.key)},
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -1,4 +1,4 @@
-"""Build the report that `--json` prints, and write its folder: sample logs, the page, and last the JSON."""
+"""Build the report that `--json` prints, and write its folder: sample logs, the plot, the page, and last the JSON."""
 
 import json
 import re
@@ -15,8 +15,9 @@ from m3q.configs.stored import StoredFormat, replacing
 from m3q.errors import InputError
 from m3q.eval.comparison import compare, flipped_cases, gate_failure, remarks
 from m3q.eval.models import EvalModel
-from m3q.eval.report.page import render_page
+from m3q.eval.report.page import kl_against_size, render_page
 from m3q.eval.tasks.graded import Graded
+from m3q.plotting import png_of
 
 _SETTINGS = (
     "tasks",
@@ -24,6 +25,9 @@ _SETTINGS = (
     "num_fewshot",
     "chat",
     "max_tokens",
+    "temperature",
+    "seed",
+    "cache",
     "metric",
     "seq_len",
     "context",
@@ -31,7 +35,8 @@ _SETTINGS = (
     "max_kl",
 )
 REPORT_FORMAT = StoredFormat("m3q-report", 1)
-REPORT_FILE, PAGE_FILE, _LOGS = "m3q-report.json", "m3q-report.html", "m3q-samples"
+REPORT_FILE, PAGE_FILE, PLOT_FILE, _LOGS = "m3q-report.json", "m3q-report.html", "m3q-kl.png", "m3q-samples"
+_SIGNATURES = {PAGE_FILE: b"<title>m3q eval: ", PLOT_FILE: b"Software\0m3q"}
 _ROLE = re.compile(r"(candidate|reference)(-\d+)?")
 
 
@@ -63,9 +68,7 @@ def report_of(candidates: Sequence[Scored], evaluation: Evaluation, notes: Seque
         if evaluation.reference_url and (adapter := entry["reference"]["adapter"]):
             notes.append(f"The server at --reference-url was taken to have the adapter {adapter} merged in.")
         if tasks := entry["without_fp8_cache"]:
-            notes.append(
-                f"{each.model.name} is budgeted with an FP8 cache, and --vllm-args ran {', '.join(tasks)} without it."
-            )
+            notes.append(f"{each.model.name} is meant to have an FP8 cache, and {', '.join(tasks)} ran without it.")
     return {
         "ok": not failures,
         "failures": failures,
@@ -82,7 +85,10 @@ def report_of(candidates: Sequence[Scored], evaluation: Evaluation, notes: Seque
 def _about(scored: Scored) -> dict[str, Any]:
     source, index = scored.model.source, scored.model.index
     about: dict[str, Any] = {"name": source.name, "revision": source.revision, "fingerprint": scored.model.fingerprint}
-    about |= {"adapter": source.adapter and str(source.adapter), "serving": scored.model.served_caches}
+    about |= {"adapter": source.adapter and str(source.adapter), "serving": scored.model.budgeted_caches}
+    manifest = scored.model.manifest
+    about |= {"format": scored.model.expert_format, "rounded_by_m3q": bool(manifest and manifest.is_rounded)}
+    about |= {"experts": index.architecture.experts, "stored_bits": index.stored_bits}
     return about | {"total_bytes": index.total_bytes, "expert_bits": index.expert_bits, "backend": scored.backend}
 
 
@@ -90,16 +96,22 @@ def _entry(candidate: Scored, evaluation: Evaluation) -> dict[str, Any]:
     results, flips, reference = {}, {}, candidate.reference
     for name, graded in candidate.graded.items():
         results[name] = compare(graded, reference.graded[name] if reference else None, evaluation.metric)
+        if evaluation.temperature and graded.unfinished is not None:
+            results[name] |= {"temperature": evaluation.temperature, "seed": evaluation.seed}
         if reference and (cases := list(flipped_cases(graded, reference.graded[name], results[name]["metric"]))):
             flips[name] = cases
     results |= {KL: candidate.kl} if candidate.kl else {}
-    backend = candidate.backend or {}
-    lacks_fp8 = any(not backend.get(name, Cache.FP8).startswith(Cache.FP8) for name in candidate.model.fp8_caches)
+    model, backend = candidate.model, candidate.backend or {}
+    lacks_fp8 = any(not backend.get(name, Cache.FP8).startswith(Cache.FP8) for name in model.fp8_caches)
+    without_fp8 = list(candidate.graded) if lacks_fp8 else []
+    if Cache.FP8 in model.budgeted_caches.values() and not model.fp8_caches:
+        without_fp8 = list(results)
     return _about(candidate) | {
         "reference": reference and _about(reference),
         "results": results,
         "flipped": flips,
-        "without_fp8_cache": list(candidate.graded) if lacks_fp8 else [],
+        "without_fp8_cache": without_fp8,
+        "with_fp8_cache": [task for task in results if model.fp8_caches and task not in without_fp8],
     }
 
 
@@ -110,7 +122,7 @@ def require_no_strangers(folder: Path, tasks: Iterable[str]) -> None:
     if (folder / REPORT_FILE).exists():
         REPORT_FORMAT.read(folder / REPORT_FILE)
     logs = [path for task in tasks for path in (folder / _LOGS).glob(f"*/{_log_name(task)}")]
-    for path in [folder / PAGE_FILE, *(path for path in logs if _ROLE.fullmatch(path.parent.name))]:
+    for path in [folder / PAGE_FILE, folder / PLOT_FILE, *(path for path in logs if _ROLE.fullmatch(path.parent.name))]:
         if path.exists() and not _is_own(path):
             raise InputError(f"m3q did not write {path}, and would replace it. Move it, or choose another -o.")
 
@@ -118,12 +130,14 @@ def require_no_strangers(folder: Path, tasks: Iterable[str]) -> None:
 def write_report(folder: Path, report: Mapping[str, Any], candidates: Sequence[Scored]) -> None:
     """Replace any earlier report in the folder, and leave every other file there alone."""
     require_no_strangers(folder, report["results"])
-    page, stale = render_page(report, [each.model.index for each in candidates]), _earlier_logs(folder)
+    plot, stale = kl_against_size(report["checkpoints"]), [*_earlier_logs(folder), folder / PLOT_FILE]
+    page = render_page(report, [each.model.index for each in candidates], plot)
     (folder / REPORT_FILE).unlink(missing_ok=True)
     for path in filter(_is_own, stale):
         path.unlink()
-        with suppress(OSError):  # unless it is empty
-            path.parent.rmdir()
+        if path.parent != folder:
+            with suppress(OSError):  # unless it is empty
+                path.parent.rmdir()
     references = {each.reference.model: each.reference for each in candidates if each.reference}
     for kind, models in (("candidate", candidates), ("reference", list(references.values()))):
         for role, each in zip(_roles(kind, len(models)), models, strict=True):
@@ -131,6 +145,9 @@ def write_report(folder: Path, report: Mapping[str, Any], candidates: Sequence[S
                 if graded.log:
                     with replacing(folder / _LOGS / role / _log_name(task)) as file:
                         file.writelines(_log_line(row) for row in graded.log)
+    if plot:
+        with replacing(folder / PLOT_FILE) as file:
+            file.write(png_of(plot))
     with replacing(folder / PAGE_FILE) as file:
         file.write(page.encode(errors="replace"))
     REPORT_FORMAT.write(folder / REPORT_FILE, report)
@@ -145,12 +162,12 @@ def _earlier_logs(folder: Path) -> list[Path]:
 
 
 def _is_own(path: Path) -> bool:
-    """Whether a page or a sample log begins as m3q's do."""
+    """Whether a page, a plot or a sample log begins as m3q's do."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         start = file.read(1024)
-    return b"<title>m3q eval: " in start if path.name == PAGE_FILE else start.startswith(b'{"doc_id": 0, "doc": ')
+    return _SIGNATURES[path.name] in start if path.name in _SIGNATURES else start.startswith(b'{"doc_id": 0, "doc": ')
 
 
 def _roles(kind: str, count: int) -> list[str]:

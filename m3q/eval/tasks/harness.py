@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import redirect_stderr
@@ -21,6 +22,7 @@ from m3q.configs.evaluation import Evaluation
 from m3q.errors import InputError
 from m3q.eval.conversation import Answers, Continuation, Conversation, Likelihood, Question, Reply
 from m3q.eval.tasks.graded import Case, Graded, Metric, pooled
+from m3q.eval.tasks.packages import naming_what_is_missing
 
 _ROLLING_WINDOW = 8192  # a whole context of MiniMax's would be a million tokens
 NUMERIC = "numeric,m3q"  # in lm-eval's form, so that it reads as a score with a filter of its own
@@ -72,7 +74,7 @@ class HarnessSuite:
     def grade(self, answers: Answers) -> dict[str, Graded]:
         model = HarnessModel(self._conversation, answers)
         self._seed()
-        with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):
+        with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere), naming_what_is_missing(self._name):
             found = evaluate(model, self._loaded, **self._settings, bootstrap_iters=0, confirm_run_unsafe_code=True)
         tasks = {
             name: replace(
@@ -96,6 +98,8 @@ class HarnessSuite:
         """Prompts are built once to be asked and again for each model's marks, and some are built by chance."""
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
+        if langdetect := sys.modules.get("langdetect"):  # ifeval's marks would differ for the same reply
+            langdetect.DetectorFactory.seed = DEFAULT_RANDOM_SEED
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
 
@@ -196,7 +200,7 @@ class HarnessModel(TemplateLM):
         answers, repeats = [], Counter[int]()
         for request in requests:
             text, settings = request.args
-            prompt = self._conversation.prompt(text, settings, seed=repeats[id(request)])
+            prompt = self._conversation.prompt(text, settings, repeat=repeats[id(request)])
             repeats[id(request)] += 1
             reply = self._ask(prompt, Reply("", hit_limit=False))
             answer, is_finished = self._conversation.read(prompt, reply)

@@ -34,7 +34,10 @@ class NeedleSuite:
             raise InputError(f"--context is {max(evaluation.context):,}. The model takes {longest:,} at most.")
         asked = evaluation.context or CONTEXTS["slow" if is_slow else "fast"]
         lengths = sorted({min(length, longest) for length in asked})
-        text = text_tokens(evaluation.text, conversation.tokenizer, lengths[-1])
+        paths = evaluation.text or (None,)
+        text = [
+            token for path in paths for token in text_tokens(path, conversation.tokenizer, lengths[-1] // len(paths))
+        ]
         hay = text * (lengths[-1] // len(text) + 1)
         depths = _DEPTHS[: evaluation.limit]
         self._needles = {length: [self._hide(hay, length, depth) for depth in depths] for length in lengths}
