@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from m3q.configs.budget import Budget, ServeSettings
-from m3q.configs.evaluation import Evaluation
+from m3q.configs.evaluation import ChatSettings, Evaluation
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import QUIET, Progress
 from m3q.configs.recipe import Conversion, Recipe, is_follower, torchrun_place
@@ -26,6 +26,7 @@ __all__ = [
     "InputError",
     "Progress",
     "RunError",
+    "chat",
     "convert",
     "evaluate",
     "inspect",
@@ -140,6 +141,15 @@ def evaluate(
 
     folder, report = run(list(map(str, checkpoints)), evaluation, _path(output), progress=progress)
     return _as_json(report | {"output": str(folder)})
+
+
+def chat(checkpoint: Place, *, prompt: str, progress: Progress = QUIET, **settings: Any) -> Result:
+    """`m3q chat --prompt`."""
+    asked = settings_of(ChatSettings, settings)
+    from m3q.eval.chat import ChatSession
+
+    session = ChatSession(str(checkpoint), asked, progress)
+    return {"checkpoint": session.model.name, **session.reply(prompt)}
 
 
 def serve_command(checkpoint: Place, **settings: Any) -> Result:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from m3q import __version__
+from m3q.cli.chat import chat
 from m3q.cli.convert import convert
 from m3q.cli.eval import evaluate
 from m3q.cli.plan import plan
@@ -16,7 +17,7 @@ from m3q.cli.verify import inspect, verify
 from m3q.configs.recipe import torchrun_place
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (plan, quantize, convert, evaluate, serve, verify, inspect):
+for command in (plan, quantize, convert, evaluate, chat, serve, verify, inspect):
     app.command("eval" if command is evaluate else None, cls=Command)(command)
 
 
