@@ -108,6 +108,14 @@ class Activations(NamedTuple):
     scale_suffix: str | None = None  # of the calibrated scale; None if every scale is found from the inputs
 
 
+class Estimates(NamedTuple):
+    """What `m3q plan` can expect of a scheme without seeing a weight."""
+
+    squared_error: float  # on Gaussian weights of variance 1
+    tuning_time: float = 1.0  # relative to the integers'
+    staged_inputs: int = 0  # its kernel copies each expert's inputs, padded to a multiple of this many, if not 0
+
+
 class Format(ABC):
     """A format that m3q only reads needs `name`, `suffixes` and the three abstract methods.
 
@@ -295,6 +303,10 @@ class Format(ABC):
         errors = torch.stack([(each.decode() - sample).square().sum() for each in rounded])
         energies = weight.float().square().unflatten(1, (-1, group_size)).mean(-1)
         return errors / sample.square().sum().clamp_min(1e-30) * (sensitivity * energies).sum()
+
+    def estimates(self, scheme: Scheme) -> Estimates | None:
+        """With None, `m3q plan` does not compare the format with others."""
+        return None
 
     # Activations
 

@@ -9,7 +9,7 @@ import torch
 
 from m3q.errors import InputError
 from m3q.formats import bitstream, integer
-from m3q.formats.base import ALL, Parts, Sampler, Scheme, Shape, Specs, TensorSpec
+from m3q.formats.base import ALL, Estimates, Parts, Sampler, Scheme, Shape, Specs, TensorSpec
 from m3q.formats.faults import group_fault
 from m3q.formats.integer import IntegerFormat
 from m3q.formats.pack_quantized import PackQuantized
@@ -20,6 +20,12 @@ UNSHIFTED_ZEROS = (
 )
 ASYMMETRIC_ZEROS = "holds zero points that are not the symmetric one. Quantize symmetrically."
 REORDERED = "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
+# By group size and bit width: the squared error on Gaussians of variance one, with the tuner's search for scales.
+_GAUSSIAN_ERRORS = {
+    32: {2: 0.112, 3: 0.0265, 4: 0.00662, 5: 0.00163, 6: 0.000396, 8: 0.0000238},
+    64: {2: 0.127, 3: 0.0314, 4: 0.00813, 5: 0.00207, 6: 0.000513, 8: 0.0000314},
+    128: {2: 0.135, 3: 0.0345, 4: 0.00926, 5: 0.00243, 6: 0.000618, 8: 0.0000384},
+}
 
 
 def _zero_blocks(rows: int) -> int:
@@ -86,6 +92,10 @@ class Gptq(IntegerFormat):
     def stock_scheme(self, scheme: Scheme) -> Scheme:
         """vLLM reads `gptq` at 4 and 8 bits only, and with one width for all of a model's experts."""
         return replace(scheme, format=PackQuantized())
+
+    def estimates(self, scheme: Scheme) -> Estimates | None:
+        error = _GAUSSIAN_ERRORS.get(scheme.group_size, {}).get(scheme.bits)
+        return Estimates(error) if error else None
 
     def needs_recoding(self, first_byte: Callable[[str], int | None], scheme: Scheme) -> bool:
         return (first_byte("qzeros") or 0) % 2**scheme.bits == 2 ** (scheme.bits - 1)

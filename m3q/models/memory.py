@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 
 from m3q.configs.budget import Cache
-from m3q.configs.gpus import GIB, Gpus
+from m3q.configs.gpus import GIB, Gpus, published_bandwidth
 from m3q.errors import InputError
 from m3q.formats.table import PLAIN
 from m3q.models.roles import DOWN, Kind, Role
@@ -146,7 +146,8 @@ def visible_gpus(count: int | None = None) -> Gpus | None:
     capabilities = [(10 * card.major + card.minor) / 10 for card in cards]
     # The oldest card decides what can run, unless a newer one needs its own attention back end.
     is_mixed = min(capabilities) < 12 <= max(capabilities)
-    return Gpus(len(cards), smallest.total_memory, None if is_mixed else min(capabilities), smallest.name)
+    bandwidth = min(published_bandwidth(card.name) or 0 for card in cards) or None
+    return Gpus(len(cards), smallest.total_memory, None if is_mixed else min(capabilities), smallest.name, bandwidth)
 
 
 def is_auto(text: str) -> bool:

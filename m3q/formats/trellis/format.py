@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from m3q.errors import InputError
-from m3q.formats.base import Format, Parts, Sampler, Scheme, Shape, Specs, TensorSpec
+from m3q.formats.base import Estimates, Format, Parts, Sampler, Scheme, Shape, Specs, TensorSpec
 from m3q.formats.faults import ONLY_ZEROS, peak_fault
 from m3q.formats.quantizer import Quantized
 from m3q.formats.trellis import weight as trellis
@@ -19,6 +19,8 @@ CODEBOOK_KEY = "trellis_codebook"  # in `quantization_config`
 _CODEBOOK_BY_EFFORT = {"rtn": "octagon12", "fast": "octagon12", "standard": DEFAULT_CODEBOOK, "best": "octagon16"}
 # The default codebook's squared error on Gaussians of variance one, for each of `BIT_WIDTHS`.
 _GAUSSIAN_ERRORS = (0.1447, 0.0738, 0.0378, 0.0195, 0.0102, 0.0054, 0.00009)
+_TUNING_TIME = 1.25  # times the integers', for an M3 layer on an H200
+_STAGED_INPUTS = 80  # a task of the kernel for many tokens, which rotates its inputs into a copy
 _TYPICAL_SUM = 110 * HADAMARD_SIZE**0.5  # of a Hadamard block's integers: a weight is about this times its two scales
 
 
@@ -117,6 +119,9 @@ class Trellis(Format):
 
     def encode(self, weight: TrellisWeight) -> dict[str, torch.Tensor]:
         return {suffix: getattr(weight, suffix) for suffix in self.suffixes}
+
+    def estimates(self, scheme: Scheme) -> Estimates:
+        return Estimates(_GAUSSIAN_ERRORS[BIT_WIDTHS.index(scheme.bits)], _TUNING_TIME, _STAGED_INPUTS)
 
     def expected_errors(self, weight: torch.Tensor, sensitivity: torch.Tensor, kernels: ModuleType) -> torch.Tensor:
         """Rotated weights are Gaussian, so no search is needed to know their error."""
