@@ -13,7 +13,14 @@ from m3q.configs.budget import Budget
 from m3q.configs.gpus import GIB
 from m3q.configs.units import duration_text, size_text
 
-_HEADINGS = "", "Fits", "Expert bits", "As stored", "Size"
+_SIZES = "Expert bits", "As stored", "Size"
+_DENSE_KINDS = {
+    "attention": "Attention",
+    "shared_expert": "Shared experts",
+    "dense_mlp": "Dense MLPs",
+    "head": "Head",
+    "embedding": "Embedding",
+}
 _SHARES = {
     "weights": "Weights",
     "kv_cache": "KV cache",
@@ -64,57 +71,102 @@ def _gib(count: int) -> str:
     return f"{count / GIB:.1f}"
 
 
-def _row(name: str, found: dict[str, Any]) -> list[str]:
-    cells = [name, "yes" if found["fits"] else "no", *_sizes(found)]
-    if share := found["each_gpu"]:
-        cells += [*(_gib(share[f"{key}_bytes"]) for key in _SHARES), f"{share['cache_tokens']:,}"]
-    return cells
-
-
 def _sizes(found: dict[str, Any]) -> list[str]:
     return [f"{found['expert_bits']:.3f}", f"{found['stored_bits']:.3f}", size_text(found["total_bytes"])]
 
 
 def _lines(found: dict[str, Any]) -> list[str]:
-    gpus, needs = found["gpus"], found["quantizing"]
-    title = found["source"]
+    gpus, title = found["gpus"], found["source"]
     if gpus:
         title += f" on {gpus['count']} × {gpus['name']}, for {gpus['concurrency']} × {gpus['context']:,} tokens"
-    names = ["This plan", *(f"{each['target']}, {each['dense_format']} beside it" for each in found["alternatives"])]
-    rows = [[*_HEADINGS, *([*_SHARES.values(), "Cache tokens"] if gpus else [])]]
-    rows += map(_row, names, [found, *found["alternatives"]])
-    lines = [title, "", *table_lines(rows, left=2)]
-    if gpus:
-        lines.append(f"  From Weights on, these are estimates for each GPU, in GiB of its {_gib(gpus['each_bytes'])}.")
-    if not found["fits"]:
-        return [*lines, "", found["advice"]]
+    formats = {key: each for key, each in found["formats"].items() if "bits" in each}
+    rows = formats | {f"{each['target']}, {each['dense_format']} beside it": each for each in found["alternatives"]}
+    lines = [title, "", *_overview(rows, gpus), "", *_dense_widths(formats), ""]
+    lines += [*_memory(rows, gpus), ""] if gpus else []
+    advice = [f"{key}: {each['advice']}" for key, each in found["formats"].items() if each["advice"]]
+    if not found["recommended"]:
+        return [*lines, *advice]
 
-    shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in found["widths"].items())
-    lines += [
-        "",
-        f"Widths: {shares}{'' if found['curve'] else ' (if spread evenly; quantize measures where they go)'}.",
+    plan = formats[found["recommended"]]
+    lines += [*advice, *_choice(plan, formats), "", *_quantizing(plan["quantizing"]), ""]
+    lines += [f"Wrote {path}" for path in (found["output"], found["plot"]) if path]
+    lines += [found["advice"]] if found["advice"] else []
+    if not found["commands"]["quantize"]:
+        return lines
+    reuse = "      (with the measured run's own data flags, to reuse its measuring pass)"
+    return [
+        *lines,
+        f"Next: {found['commands']['quantize']}",
+        *([reuse] if plan["measured_format"] == plan["format"] else []),
+        *(f"Then: {found['commands'][step]}" for step in ("convert", "serve")),
     ]
-    if found["curve"]:
-        points = [[*_sizes(point), f"{point['loss']:.3g}"] for point in found["curve"]]
-        lines += [f"Predicted loss: {found['predicted_loss']:.3g}, an estimate of KL before tuning. At other sizes:"]
-        lines += table_lines([[*_HEADINGS[2:], "Loss"], *points], left=0)
+
+
+def _overview(rows: dict[str, Any], gpus: dict[str, Any] | None) -> list[str]:
+    is_compared = sum(bool(each.get("relative_loss")) for each in rows.values()) > 1
+    table = [["", "Fits", *_SIZES, "Loss", "A token reads", "Tokens/s ceiling"]]
+    for name, each in rows.items():
+        loss, ceiling = is_compared and each.get("relative_loss"), each["fits"] and each["tokens_per_second_ceiling"]
+        cells = [name, "yes" if each["fits"] else "no", *_sizes(each), f"{loss:.2f}×" if loss else ""]
+        table.append([*cells, size_text(each["bytes_per_token"]), f"{ceiling:,.0f}" if ceiling else ""])
+    lines = table_lines(table, left=2)
+    if is_compared:
+        is_measured = any(each.get("measured_format") for each in rows.values())
+        lines.append(f"  Loss is an estimate, from {'the measurement and ' * is_measured}each format's typical error.")
+    if not any(each["fits"] for each in rows.values()):
+        return lines
+    if gpus and gpus["bandwidth"]:
+        speed = f"{gpus['bandwidth'] / 1e9:,.0f} GB/s"
+        lines.append(f"  The ceiling is for one request, at {speed} a GPU. Real decoding is slower.")
+    else:
+        how = "name the card in --gpus, or add its bandwidth, as in 2x96GB@1792GB/s" if gpus else "give --gpus"
+        lines.append(f"  For a ceiling on tokens a second, {how}.")
+    return lines
+
+
+def _dense_widths(formats: dict[str, Any]) -> list[str]:
+    kinds = [kind for kind in _DENSE_KINDS if any(kind in each["dense_widths"] for each in formats.values())]
+    table = [["Mean bits", *map(_DENSE_KINDS.__getitem__, kinds)]]
+    table += [[key, *(f"{each['dense_widths'][kind]:.2f}" for kind in kinds)] for key, each in formats.items()]
+    note = "  These widths are assumed, as typical ones. quantize measures them, and the experts get the rest."
+    return table_lines(table, left=1) + [note] * any(each["dense_widths_assumed"] for each in formats.values())
+
+
+def _memory(rows: dict[str, Any], gpus: dict[str, Any]) -> list[str]:
+    table = [["", *_SHARES.values(), "Cache tokens"]]
+    for name, each in rows.items():
+        share = each["each_gpu"]
+        table.append([name, *(_gib(share[f"{key}_bytes"]) for key in _SHARES), f"{share['cache_tokens']:,}"])
+    return [
+        *table_lines(table, left=1),
+        f"  Estimates for each GPU, in GiB of its {_gib(gpus['each_bytes'])}.",
+    ]
+
+
+def _choice(plan: dict[str, Any], formats: dict[str, Any]) -> list[str]:
+    """Say why this format is recommended, and give its bit widths and its loss."""
+    key, lines = plan["format"], []
+    fitting = sorted((each for each in formats.values() if each["fits"]), key=lambda each: each["relative_loss"])
+    if (best := fitting[0]["format"]) != key:
+        lines.append(f"This plan keeps to {key}. With --format {best}, it would lose less.")
+    elif fitting[1:]:
+        lines.append(f"This plan is for {key}, which loses less. --format {fitting[1]['format']} gives the other.")
+    shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in plan["widths"].items())
+    lines.append(f"Widths: {shares}{'' if plan['curve'] else ' (if spread evenly; quantize measures where they go)'}.")
+    if plan["curve"]:
+        points = [[*_sizes(point), f"{point['loss']:.3g}"] for point in plan["curve"]]
+        lines.append(f"Predicted loss: {plan['predicted_loss']:.3g}, an estimate of KL before tuning. At other sizes:")
+        lines += table_lines([[*_SIZES, "Loss"], *points], left=0)
+    return lines
+
+
+def _quantizing(needs: dict[str, Any]) -> list[str]:
     least, most = map(duration_text, needs["seconds_range"])
     read, disk, source = (size_text(needs[f"{key}_bytes"]) for key in ("read", "disk", "source"))
     on_gpu, on_host = _gib(needs["gpu_bytes"]), _gib(needs["host_bytes"])
-    lines += [
-        "",
+    return [
         "Quantizing on one H100, estimated:",
         f"  Time     {least} to {most}, if the disk reads {read} in that time",
         f"  Disk     {disk}, and {source} for the source (see --max-disk)",
         f"  Memory   {on_gpu} GiB on the GPU (see --max-memory), {on_host} GiB on the host",
-        "",
-        *(f"Wrote {path}" for path in (found["output"], found["plot"]) if path),
-    ]
-    if not found["commands"]["quantize"]:
-        return [*lines, found["advice"]]
-    return [
-        *lines,
-        f"Next: {found['commands']['quantize']}",
-        *(["      (with the measured run's own data flags, to reuse its measuring pass)"] if found["curve"] else []),
-        *(f"Then: {found['commands'][step]}" for step in ("convert", "serve")),
     ]

@@ -62,6 +62,12 @@ class Layout:
         options: list[tuple[str, ...]] = [(flag, str(size)) for flag, size in sizes.items() if size > 1]
         return options + ([("--enable-expert-parallel",)] if self.keeps_experts_whole else [])
 
+    def parts(self, role: Role, kv_heads: int) -> int:
+        """Into how many parts a weight is cut. Where they are fewer than the ranks, several ranks hold each."""
+        if (role.kind, role.part) in ((Kind.ATTENTION, "k"), (Kind.ATTENTION, "v"), (Kind.INDEXER, "q")):
+            return min(self.tensor, kv_heads)
+        return 1 if role.kind in (Kind.NORM, Kind.ROUTER, Kind.INDEXER) else self.tensor
+
     def stages(self, layers: int) -> list[range]:
         """Split the layers by vLLM's rule: spare ones go to the stages before the last, from the back."""
         each, spare = divmod(layers, self.pipeline)
@@ -123,17 +129,14 @@ def stage_shares(build: Build, layout: Layout, load: Load, usable_bytes: float) 
 def _weights(build: Build, layout: Layout, layers: range) -> float:
     architecture = build.model.architecture
     total = sum(build.expert_bytes(layer, in_file=False) for layer in layers) / layout.tensor
+    last = architecture.layers - 1
     for role in architecture.other_shapes:
-        outside = 0 if role.kind is Kind.EMBEDDING else architecture.layers - 1
-        if (outside if role.layer is None else role.layer) in layers:
-            total += build.weight_bytes(role, in_file=False) / _parts(role, layout.tensor, architecture.kv_heads)
+        places = {last if role.layer is None else role.layer}
+        if role.kind is Kind.EMBEDDING:
+            places = {0, last} if architecture.tied_head else {0}
+        if not places.isdisjoint(layers):
+            total += build.weight_bytes(role, in_file=False) / layout.parts(role, architecture.kv_heads)
     return total
-
-
-def _parts(role: Role, ranks: int, kv_heads: int) -> int:
-    if (role.kind, role.part) in ((Kind.ATTENTION, "k"), (Kind.ATTENTION, "v"), (Kind.INDEXER, "q")):
-        return min(ranks, kv_heads)
-    return 1 if role.kind in (Kind.NORM, Kind.ROUTER, Kind.INDEXER) else ranks
 
 
 def visible_gpus(count: int | None = None) -> Gpus | None:

@@ -57,6 +57,7 @@ class Blueprint:
 
     family: Family
     architecture: Architecture
+    experts_per_token: int
     plain_bytes: int  # of an unquantized number
     tower_numbers: int
     source_schemes: tuple[Scheme, Scheme]  # of the experts and of the dense matrices, as the config declares them
@@ -76,7 +77,9 @@ class Blueprint:
         vision = family.vision if "vision_config" in config else None
         has_tower = vision and family.serving.model_class != vision.text_only_class
         tower = sum(map(math.prod, vision.shapes(config).values())) if vision and has_tower else 0
-        return cls(family, family.architecture(config), 4 if dtypes else 2, tower, _declared_schemes(config))
+        architecture, schema = family.architecture(config), family.schema
+        active = schema.size(schema.complete(config), "experts_per_token")
+        return cls(family, architecture, active, 4 if dtypes else 2, tower, _declared_schemes(config))
 
     @classmethod
     def indexed(cls, index: ModelIndex) -> "Blueprint":

@@ -14,19 +14,20 @@ from m3q.configs.manifest import Manifest
 from m3q.configs.plan import DEFAULT_FORMAT, PLAN_FORMAT, format_suffix
 from m3q.configs.progress import Progress
 from m3q.configs.quantization import AUTO_ROUND, MIXED
-from m3q.configs.recipe import PRESETS, Effort, Engine
+from m3q.configs.recipe import PRESETS, Effort, Engine, Recipe
 from m3q.errors import InputError
 from m3q.formats.table import format_named
+from m3q.models.bandwidth import bytes_per_token, tokens_per_second_ceiling
 from m3q.models.index import quantization_section, with_side_file
 from m3q.models.roles import MXFP8_KINDS
 from m3q.models.serve_options import Served, ServeOptions, serve_options
 from m3q.models.sizes import Build
 from m3q.quantize.budget import Problem, shortfall
+from m3q.quantize.candidates import Candidate, least_loss, measured_candidates, open_problems
 from m3q.quantize.device import CUDA_OVERHEAD
 from m3q.quantize.needs import Needs, stream_names
 from m3q.quantize.plan_files import (
     curve_svg,
-    find_measurement,
     is_replaceable,
     loss_curve,
     open_plan,
@@ -38,6 +39,7 @@ _NEAR = 0.02  # bits: whole experts seldom add up to the ceiling itself
 # From docs/benchmarks.md: an M3 layer on an H100 alone, and with its share of the start-up of a two-layer run.
 _SECONDS_FOR_A_LAYER, _WEIGHTS_IN_THAT_LAYER = (24, 55), 128 * 3 * 6144 * 3072
 _PASSES = 3
+_ESTIMATES = ["each_gpu", "quantizing", "predicted_loss", "curve", "relative_loss", "tokens_per_second_ceiling"]
 
 
 def plan(
@@ -49,50 +51,45 @@ def plan(
     original = manifest.source if manifest else source.describe()
     if manifest and not budget.group_size and not budget.plan:  # its measurement holds for its own
         budget = replace(budget, group_size=manifest.group_size)
-    if manifest and budget.format is None and not budget.plan:
-        budget = replace(budget, format=manifest.expert_format)
-    problem = Problem.of(config, budget)
-    problem = replace(problem, model=replace(problem.model, source_bytes=original.get("total_bytes")))
+    problems, refusals = open_problems(config, budget, manifest.expert_format if manifest else None)
+    model = replace(problems[0].model, source_bytes=original.get("total_bytes"))
     require_writable(output, plot, source)
-    problem = replace(problem, measurement=find_measurement(measurement, source, problem, progress))
+    problems = [replace(problem, model=model) for problem in problems]
+    found = measured_candidates(problems, measurement, source, progress)
+    usual, best = found[0], least_loss(found)
+    # What `quantize` makes of the same flags, or of the plan file. Programs count on it, so it is the top level.
+    followed = next((each for each in found if output and not manifest and each.is_measured), usual)
+    followed = followed if followed.fits or not best.fits else best
+    # A second budget stays in its checkpoint's format, and a file in its own unless it would be the same for both.
+    is_bound = manifest or (output and (best.problem.measurement or best.problem.limits != followed.problem.limits))
+    recommended = followed if is_bound else best
+    problem = recommended.problem
     for note in problem.notes:
         progress.say(note)
-    costs = problem.measurement.layers if problem.measurement else None
-    if plot and not costs:
+    if plot and not problem.measurement:
         raise InputError("--plot needs a measurement. Name an output of `m3q quantize`, or give --measurement.")
-    chosen = problem.plan(costs)
-    build = Build.planned(problem.model, chosen)
-    fit, output = _fit(problem, build), output if problem.fits(build) else None
-    loss = problem.loss(chosen)
-    curve = loss_curve(problem, costs) if costs else None
 
-    if output:
-        content = chosen.to_json() if costs or problem.is_settled else open_plan(problem, chosen)
-        write_own(output, PLAN_FORMAT.encode(content))
-    if not plot and output and curve and output.suffix.lower() != ".svg" and is_replaceable(output.with_suffix(".svg")):
-        plot = output.with_suffix(".svg")
-    if plot and curve and loss is not None:
-        write_own(plot, curve_svg(curve, build.total_bytes, loss))
-
-    serving, obstacle = planned_options(problem, build), missing_original(source, config, manifest)
-    for note in serving.notes if fit["fits"] else ():
+    formats = {each.problem.format: _describe(each, best) for each in found}
+    output = output if recommended.fits else None
+    saved = followed if output else recommended
+    plot = _write_files(saved, formats[saved.problem.format]["curve"], output, plot)
+    serving, obstacle = planned_options(problem, recommended.build), missing_original(source, config, manifest)
+    for note in serving.notes if recommended.fits else ():
         progress.say(note)
-    steps = commands(problem, build, original, output, serving.flags)
+    steps = commands(problem, recommended.build, original, output, serving.flags)
+
+    top = formats[followed.problem.format]
+    only = f"Only {problem.format} fits, so quantize needs --format {problem.format}."
     return {
         "source": original.get("name"),
-        **fit,
-        "format": problem.format,
-        "expert_bits": chosen.expert_bits,
-        "bits": problem.bits,
-        "advice": obstacle if fit["fits"] else shortfall(problem),
-        "widths": chosen.bit_width_shares(),
+        **top,
+        "advice": top["advice"] or obstacle or (None if usual.fits or output else only),
+        "formats": formats | {key: {"format": key, "fits": False, "advice": why} for key, why in refusals.items()},
+        "recommended": problem.format if recommended.fits else None,
         "gpus": problem.gpus and {**asdict(problem.gpus), "has_fp8": problem.gpus.has_fp8, **asdict(problem.load)},
         "source_fits": problem.source_fits,
-        "alternatives": _alternatives(problem),
-        "quantizing": quantizing_needs(build, problem.source_bytes),
-        "predicted_loss": loss,
-        "curve": curve,
-        "estimates": ["each_gpu", "quantizing", "predicted_loss", "curve"],
+        "alternatives": _alternatives(usual.problem),
+        "estimates": _ESTIMATES,
         "output": output and str(output),
         "plot": plot and str(plot),
         "commands": dict.fromkeys(steps) if obstacle else steps,
@@ -100,19 +97,58 @@ def plan(
     }
 
 
+def _describe(candidate: Candidate, best: Candidate) -> dict[str, Any]:
+    problem, build, measurement = candidate.problem, candidate.build, candidate.problem.measurement
+    return {
+        "format": problem.format,
+        **_fit(problem, build),
+        "advice": None if candidate.fits else shortfall(problem),
+        "bits": problem.bits,
+        "expert_bits": candidate.plan.expert_bits,
+        "widths": candidate.plan.bit_width_shares(),
+        "dense_widths": build.dense_widths,
+        "dense_widths_assumed": problem.has_auto_dense_bits and not (measurement and measurement.dense),
+        "relative_loss": (candidate.loss / best.loss if best.loss else 1.0) if candidate.fits else None,
+        "predicted_loss": candidate.loss if measurement else None,
+        "measured_format": candidate.measured_format,
+        "curve": loss_curve(problem, measurement.layers) if measurement else None,
+        "quantizing": quantizing_needs(build, problem.source_bytes),
+    }
+
+
 def _fit(problem: Problem, build: Build) -> dict[str, Any]:
-    share = problem.share(build)
-    fits = problem.fits(build) and build.expert_bits <= (problem.budget.bits or math.inf) + 1e-9
-    return build.sizes | {"fits": fits, "each_gpu": share and asdict(share)}
+    share, gpus = problem.share(build), problem.gpus
+    return build.sizes | {
+        "fits": problem.fits(build) and build.expert_bits <= (problem.budget.bits or math.inf) + 1e-9,
+        "each_gpu": share and asdict(share),
+        "bytes_per_token": bytes_per_token(build),
+        "tokens_per_second_ceiling": gpus and tokens_per_second_ceiling(build, problem.layout(build), gpus),
+    }
 
 
 def _alternatives(problem: Problem) -> list[dict[str, Any]]:
     beside = {"bf16": {}, "mxfp8": dict.fromkeys(MXFP8_KINDS, format_named("mxfp8").scheme())}
     return [
-        {"target": target, "dense_format": name, **_fit(problem, Build.uniform(problem.model, scheme, others))}
-        for target, scheme in ((key, format_named(key).scheme()) for key in ("nvfp4", "mxfp4"))
+        {"target": target, "dense_format": name}
+        | _fit(problem, Build.uniform(problem.model, format_named(target).scheme(), others))
+        for target in ("nvfp4", "mxfp4")
         for name, others in beside.items()
     ]
+
+
+def _write_files(
+    candidate: Candidate, curve: Sequence[Mapping[str, Any]] | None, output: Path | None, plot: Path | None
+) -> Path | None:
+    """Write the plan file and the plot, and return the plot's path. It goes beside the file unless it is named."""
+    if output:
+        is_solved = candidate.problem.measurement or candidate.problem.is_settled
+        content = candidate.plan.to_json() if is_solved else open_plan(candidate.problem, candidate.plan)
+        write_own(output, PLAN_FORMAT.encode(content))
+    if not plot and output and curve and output.suffix.lower() != ".svg" and is_replaceable(output.with_suffix(".svg")):
+        plot = output.with_suffix(".svg")
+    if plot and curve:
+        write_own(plot, curve_svg(curve, candidate.build.total_bytes, candidate.loss))
+    return plot
 
 
 def planned_options(problem: Problem, build: Build) -> ServeOptions:
@@ -126,12 +162,13 @@ def commands(
 ) -> dict[str, str]:
     """The commands that quantize, convert and serve this plan. `source` is as a manifest describes it."""
     name, budget = str(source.get("name")), problem.budget
-    bits = problem.bits if problem.bits - build.expert_bits < _NEAR else build.expert_bits
-    folder = f"{PurePath(name).name}-{bits:.4g}bit{format_suffix(problem.format)}"
+    label = _label(problem, build, is_solved=bool(plan_file and problem.measurement))
+    folder = f"{PurePath(name).name}-{label}{format_suffix(problem.format)}"
     flags: dict[str, Any] = {"plan": plan_file}
     if not plan_file:
         flags = problem.limits | {key: getattr(budget, key) for key in ("plan", "dense_bits", "group_size")}
-        flags |= {"format": None if problem.format == DEFAULT_FORMAT else problem.format} | budget.given
+        flags |= budget.given
+    flags |= {"format": None if problem.format == DEFAULT_FORMAT else problem.format}
     flags |= {"mix": budget.mix, "lora": source.get("adapter")}
     words = ["m3q", "quantize", f"{name}@{source['revision']}" if source.get("revision") else name]
     for key, value in flags.items():
@@ -142,6 +179,15 @@ def commands(
         "serve": ["vllm", "serve", f"{folder}-vllm-native", *serve_flags],
     }
     return {step: shlex.join(line) for step, line in steps.items()}
+
+
+def _label(problem: Problem, build: Build, is_solved: bool) -> str:
+    """Name an output by its bits, or by its budget if the measuring pass has yet to decide those."""
+    if not (is_solved or problem.limits["bits"]):
+        cards = problem.budget.gpus and problem.budget.gpus.partition("@")[0]
+        return Recipe(gpus=cards, size=problem.budget.size).label
+    bits = problem.bits if problem.bits - build.expert_bits < _NEAR else build.expert_bits
+    return f"{bits:.4g}bit"
 
 
 def missing_original(source: Source, config: Mapping[str, Any], manifest: Manifest | None) -> str | None:
@@ -177,6 +223,8 @@ def quantizing_needs(build: Build, source_bytes: int) -> dict[str, Any]:
         architecture, preset, Engine.M3Q, streams, tokens, itemsize=2, batch_factor=build.experts.format.batch_factor
     )
     layers = architecture.expert_weights / _WEIGHTS_IN_THAT_LAYER
+    if estimates := build.experts.format.estimates(build.experts):
+        layers *= estimates.tuning_time
     return {
         "source_bytes": source_bytes,
         "read_bytes": _PASSES * source_bytes,

@@ -1,4 +1,4 @@
-"""`m3q plan`, and `quantize` on the same budgets."""
+"""`m3q plan` in one format, and `quantize` on the same budgets. test_candidates.py leaves the format open."""
 
 import json
 import shlex
@@ -17,7 +17,7 @@ from tests.quantize.test_solve import layer_costs, random_costs
 
 
 def plan(source, *flags, status=0):
-    return json.loads(runs.command("plan", source, *flags, "--json", status=status).stdout)
+    return json.loads(runs.command("plan", source, *flags, "--format", "int", "--json", status=status).stdout)
 
 
 def tensor_bytes(folder):
@@ -169,6 +169,9 @@ def test_pins_that_overflow_one_stage_are_refused_though_their_mean_fits(config_
 
 def test_a_pipeline_gets_the_bits_that_its_folder_is_named_for(config_of):
     found = plan(config_of("MiniMax-M3"), "--gpus", "3x96GB", "--context", "100k")
+    assert found["fits"] and found["expert_bits"] == pytest.approx(found["bits"], abs=0.001)
+    assert found["commands"]["quantize"].endswith("-o MiniMax-M3-3x96GB"), "measuring will move bits to or from experts"
+    found = plan(config_of("MiniMax-M3"), "--gpus", "3x96GB", "--context", "100k", "--dense-bits", 8)
     assert found["fits"] and found["expert_bits"] == pytest.approx(found["bits"], abs=0.001)
     assert found["commands"]["quantize"].endswith(f"-o MiniMax-M3-{found['bits']}bit")
 
