@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any, cast
 
 from m3q.configs.plan import FUSED_GROUPS, UNQUANTIZED, DenseKey, Plan
@@ -203,6 +203,7 @@ class Build:
         return round(others + tower + self.model.unforeseen_bytes + sum(map(self.expert_bytes, self.layer_bits)))
 
 
+@lru_cache(maxsize=4096)  # a search for what fits asks about the same few shapes many times
 def _bytes(shape: Shape, scheme: Scheme, bits: float, in_file: bool) -> float:
     """The size of a matrix at a mean bit width, which may lie between those of the format."""
     narrowest, *_, widest = scheme.format.bit_widths * 2
@@ -212,6 +213,5 @@ def _bytes(shape: Shape, scheme: Scheme, bits: float, in_file: bool) -> float:
     return least + (most - least) * (bits - narrowest) / (widest - narrowest)
 
 
-@cache
 def _exact_bytes(shape: Shape, scheme: Scheme, in_file: bool) -> int:
     return scheme.nbytes(shape, loaded=not in_file) + 4 * bool(scheme.format.input_scale_suffix)

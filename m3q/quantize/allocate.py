@@ -128,7 +128,7 @@ def cheapest_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.n
 
     A price on size gives a choice that is optimal but for the capacity it leaves unused. Some optimum differs
     from it in at most twice as many items as the largest change of size, so a dynamic programme over a narrow
-    band around it finds one: M3's 14,592 items take a fraction of a second.
+    band around it finds one. It need only look at that many of the best items for each change of size.
     """
     if sizes[:, 0].sum() > capacity:
         raise ValueError("even the smallest options do not fit")
@@ -138,24 +138,35 @@ def cheapest_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.n
     largest = int((sizes[:, -1] - sizes[:, 0]).max())
     band = 2 * largest * largest
     spare = min(capacity - int(sizes[items, start].sum()), band)
+    extra_costs = costs - costs[items, start, None]
+    items = _best_for_each_change(changes, extra_costs, 2 * largest)
 
     # best[band + d]: the least cost of the items so far, with sizes that total d more than at the start.
     best = np.full(2 * band + 1, np.inf)
     best[band] = 0
-    taken = np.empty((len(costs), len(best)), dtype=np.int8)
+    taken = {}
     positions = np.arange(len(best)) + largest
     padded = np.full(len(best) + 2 * largest, np.inf)
     for item in items:
         padded[positions] = best
-        candidates = padded[positions - changes[item, :, None]] + (costs[item] - costs[item, start[item]])[:, None]
-        taken[item], best = candidates.argmin(0), candidates.min(0)
+        candidates = padded[positions - changes[item, :, None]] + extra_costs[item, :, None]
+        taken[item], best = candidates.argmin(0).astype(np.int8), candidates.min(0)
 
-    choice = np.empty_like(start)
+    choice = start.copy()
     position = int(best[: band + spare + 1].argmin())
     for item in items[::-1]:
-        choice[item] = taken[item, position]
+        choice[item] = taken[item][position]
         position -= changes[item, choice[item]]
     return choice
+
+
+def _best_for_each_change(changes: np.ndarray, extra_costs: np.ndarray, count: int) -> np.ndarray:
+    """The items that are among the `count` cheapest ways to make some change of size."""
+    is_kept = np.zeros(len(changes), dtype=bool)
+    for change in np.unique(changes[changes != 0]):
+        item, option = np.nonzero(changes == change)
+        is_kept[item[np.argsort(extra_costs[item, option], kind="stable")[:count]]] = True
+    return np.flatnonzero(is_kept)
 
 
 def priced_choice(costs: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
