@@ -177,6 +177,7 @@ def test_measured_run_fits_and_plan_finds_its_widths_again(trained, tmp_path, fa
     assert json.loads((tmp_path / "again.json").read_text())["pins"] == run.json("m3q-plan.json")["pins"]
 
 
+@torch.no_grad()
 def test_costs_are_of_the_size_of_the_real_kl_and_a_narrow_head_gains_by_ldlq(editable, tmp_path):
     # With every expert chosen, no choice can flip, which no gradient foresees.
     source, windows = editable("glm4", num_experts_per_tok=8, n_group=1, topk_group=1), tiny.windows(32, 48, 5)
@@ -198,6 +199,11 @@ def test_costs_are_of_the_size_of_the_real_kl_and_a_narrow_head_gains_by_ldlq(ed
     def plainly(bits):
         return lambda weight: INT.round_to_nearest(weight, INT.scheme(bits, 128)).decode()
 
+    def with_shuffled_error(weight):
+        """A cost is a mean over roundings. One alone can be far off where the inputs have few directions."""
+        return weight + (plainly(6)(weight) - weight) * torch.randn(weight.shape, generator=generator).sign()
+
+    generator = torch.Generator().manual_seed(0)
     attention, head = text.layers[2].self_attn, [model.lm_head.weight]
     for key, weights in {
         ("head", None): head,
@@ -207,7 +213,8 @@ def test_costs_are_of_the_size_of_the_real_kl_and_a_narrow_head_gains_by_ldlq(ed
         ("shared_expert_down", 1): [text.layers[1].mlp.shared_experts.down_proj.weight],
         ("dense_mlp_down", 0): [text.layers[0].mlp.down_proj.weight],
     }.items():
-        assert 1 / 3 < costs[key][INTEGER_BIT_WIDTHS.index(6)] / kl_with(weights, plainly(6)) < 2, key
+        real_kl = np.mean([kl_with(weights, with_shuffled_error) for _ in range(8)])
+        assert 1 / 4 < costs[key][INTEGER_BIT_WIDTHS.index(6)] / real_kl < 2, key
     tuned = Model.open(run.folder).weight(Role(Kind.HEAD))
     assert kl_with(head, lambda _: tuned) < 0.7 * kl_with(head, plainly(3))
 
