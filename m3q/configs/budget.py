@@ -128,8 +128,8 @@ class Budget(ServingBudget):
     bits: StrictFloat | None = None
     size: Bytes | None = None
     format: Annotated[Text, AfterValidator(lambda key: key.strip().lower())] | None = None  # of the experts
-    dense_bits: Annotated[  # type: ignore[valid-type]
-        Literal[_DENSE_CHOICES] | None,
+    dense_bits: Annotated[
+        Literal[_DENSE_CHOICES] | None,  # type: ignore[valid-type]
         BeforeValidator(_number_or_word),
         Field(description=f"Use {choices_text(_DENSE_CHOICES)}."),
     ] = None

@@ -80,7 +80,8 @@ def is_measured(store: Store, architecture: Architecture) -> bool:
 
 def _measured_from(store: Store, results: Mapping[int, Sequence[str]]) -> int:
     """The lowest layer from which on all results are there and undamaged."""
-    return next((index + 1 for index in reversed(results) if not all(map(store.has, results[index]))), min(results))
+    lacking = (index for index in sorted(results, reverse=True) if not all(map(store.has, results[index])))
+    return next(lacking, min(results) - 1) + 1
 
 
 def _lacks_dense_costs(store: Store, architecture: Architecture) -> bool:

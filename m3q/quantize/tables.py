@@ -17,7 +17,7 @@ def quantize_tables(
     job: Job, model: Model, matrices: Mapping[Role, Matrix], head_hessian: torch.Tensor | None
 ) -> dict[str, torch.Tensor]:
     """Return the packed tensors of the tables among `matrices`. Given its input Hessian, a narrow head gets LDLQ."""
-    kernels, tuning, tensors = kernels_for(job.device), job.preset.tuning, {}
+    kernels, tuning, tensors = kernels_for(job.device), job.preset.tuning, dict[str, torch.Tensor]()
     for role, (module, scheme) in ((role, matrices[role]) for role in matrices if role.kind in TABLE_KINDS):
         format, blocks = scheme.format, defaultdict(list)
         for rows in model.weight(role).split(TABLE_ROWS):
