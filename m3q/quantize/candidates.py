@@ -121,11 +121,16 @@ def carried_over(measurement: Measurement, key: str, group_size: int) -> Measure
     """
     measured, wanted = (typical_errors(each, group_size) for each in (measurement.format, key))
 
-    def carry(rows: list[list[float]]) -> list[list[float]]:
-        sensitivities = np.median(np.array(rows) / list(measured.values()), axis=1)
+    discount = format_named(key).gate_up_discount / format_named(measurement.format).gate_up_discount
+
+    def carry(rows: list[list[float]], factor: float = 1) -> list[list[float]]:
+        sensitivities = factor * np.median(np.array(rows) / list(measured.values()), axis=1)
         return np.outer(sensitivities, list(wanted.values())).tolist()
 
-    layers = {n: replace(it, gate_up=carry(it.gate_up), down=carry(it.down)) for n, it in measurement.layers.items()}
+    layers = {
+        layer: replace(costs, gate_up=carry(costs.gate_up, discount), down=carry(costs.down))
+        for layer, costs in measurement.layers.items()
+    }
     made_from = {**measurement.made_from, FORMAT_KEY: key}
     return replace(measurement, made_from=made_from, layers=layers, bit_widths=tuple(wanted))
 

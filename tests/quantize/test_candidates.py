@@ -12,7 +12,7 @@ from m3q.configs.measurement import LayerCosts, Measurement
 from m3q.configs.plan import GROUP_SIZES, INTEGER_BIT_WIDTHS
 from m3q.errors import InputError
 from m3q.formats import integer
-from m3q.formats.table import INT
+from m3q.formats.table import INT, format_named
 from m3q.kernels import tuning_torch
 from m3q.quantize.candidates import carried_over, typical_errors
 from tests import real, runs, tiny
@@ -36,7 +36,8 @@ def with_config(folder, config):
 
 def measurement_of(key, sensitivities):
     rows = [[each * error for error in typical_errors(key, 128).values()] for each in sensitivities]
-    layers = dict.fromkeys((0, 1), LayerCosts([999] * len(rows), rows, rows))
+    gate_up = [[cost * format_named(key).gate_up_discount for cost in row] for row in rows]
+    layers = dict.fromkeys((0, 1), LayerCosts([999] * len(rows), gate_up, rows))
     return Measurement({"expert_format": key}, layers, tuple(typical_errors(key, 128)))
 
 
@@ -121,7 +122,8 @@ def test_second_budget_keeps_the_checkpoints_format_and_names_the_better_one(mad
 def test_sensitivities_carry_over_to_the_other_format(trained, tmp_path, measured, other):
     sensitivities = [1, 1, 1, 300, 1, 1, 1, 1]
     carried = carried_over(measurement_of(measured, sensitivities), other, 128)
-    assert carried.layers[0].down[3] == pytest.approx(measurement_of(other, sensitivities).layers[0].down[3])
+    found, wanted = carried.layers[0], measurement_of(other, sensitivities).layers[0]
+    assert found.gate_up[3] + found.down[3] == pytest.approx(wanted.gate_up[3] + wanted.down[3])
 
     measurement_of(measured, sensitivities).save(tmp_path / "costs.json")
     found = api.plan(trained("m2"), bits=3, measurement="costs.json", output="plan.json")
