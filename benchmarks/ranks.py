@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from benchmarks import scoring
 from benchmarks.texts import MODEL, calibration_windows, test_windows, write_windows
 from benchmarks.watch import watch
+from m3q.checkpoint.side_files import SideFiles
 from m3q.checkpoint.source import Source
 from m3q.configs.progress import QUIET
 from m3q.models.model import Model
@@ -28,7 +29,8 @@ def main() -> None:
     tokenizer, os.environ["OMP_NUM_THREADS"] = AutoTokenizer.from_pretrained(MODEL), "1"
     with tempfile.TemporaryDirectory() as name:
         source, output = Path(name, "source"), Path(name, "output")
-        write_excerpt(Model.load(Source.locate(MODEL)), args.layers, source, QUIET)
+        whole = Source.locate(MODEL)
+        write_excerpt(Model.load(whole), SideFiles(whole.folder), args.layers, source, QUIET)
         rows = write_windows(Path(name, "windows.jsonl"), calibration_windows(tokenizer, args.data))
         model, windows = scoring.load_source(str(source)), test_windows(tokenizer, args.data)["wiki"][:8]
         reference = scoring.final_hidden(model, windows)
