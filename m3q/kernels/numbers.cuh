@@ -18,6 +18,10 @@ INLINE u32 pair(float low, float high) {
     return both;
 }
 
+INLINE uint4 narrowed(const float (&eight)[8]) {
+    return {pair(eight[0], eight[1]), pair(eight[2], eight[3]), pair(eight[4], eight[5]), pair(eight[6], eight[7])};
+}
+
 // For a constant that the type holds exactly. Unlike `pair`, the compiler folds it.
 INLINE u32 twice(float value) {
     u32 bits = __float_as_uint(value);

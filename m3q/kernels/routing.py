@@ -31,7 +31,8 @@ def group_slots(ids: torch.Tensor, local_of: torch.Tensor, matrices: int, size: 
     count, capacity = ids.numel(), len(tasks.matrices)
     threads = _THREADS if max(count, matrices) <= _THREADS else 1024
     kernels = library("routing.cu", ids.device, dtype)
-    kernels.launch("group_slots", (1, 1), threads, *routing_arguments(ids, local_of), count, size, capacity, *tasks)
+    arguments = *routing_arguments(ids, local_of), count, size, capacity, *tasks
+    kernels.launch("group_slots", (1, 1), threads, *arguments, overlaps=True)
     return tasks
 
 
@@ -39,7 +40,8 @@ def sum_slots(rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, loca
     (tokens, top_k), vectors = ids.shape, rows.shape[1] // 8
     outputs, grid = rows.new_empty(tokens, rows.shape[1]), (tokens, -(-vectors // 128))
     kernels = library("routing.cu", rows.device, rows.dtype)
-    kernels.launch("sum_slots", grid, 128, *routing_arguments(ids, local_of), weights, top_k, rows, vectors, outputs)
+    arguments = *routing_arguments(ids, local_of), weights, top_k, rows, vectors, outputs
+    kernels.launch("sum_slots", grid, 128, *arguments, overlaps=True)
     return outputs
 
 
