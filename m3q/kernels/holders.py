@@ -18,7 +18,7 @@ from m3q.formats.integer import IntegerFormat
 from m3q.formats.plain import Plain
 from m3q.formats.table import plugin_formats
 from m3q.formats.trellis.format import Trellis
-from m3q.kernels.layers import INTEGER_BACKENDS, TRELLIS_BACKENDS, PackedExperts, PackedLinear
+from m3q.kernels.layers import DENSE_BACKENDS, INTEGER_BACKENDS, TRELLIS_BACKENDS, PackedExperts, PackedLinear
 from m3q.kernels.packed import PackedMatrices, TrellisMatrices
 from m3q.kernels.tiles import STEP_COLUMNS
 from m3q.models.activation import Activation
@@ -133,6 +133,9 @@ class IntegerHolder(Holder):
         own_rows = format.shard(suffix, part, shard.whole_shape, shard.rows).to(self.device)
         starts = torch.arange(shard.columns.start, shard.columns.stop, own_size, device=self.device)
         return format.group_scales({suffix: own_rows})[:, starts // size]
+
+    def linear(self, name: str) -> PackedLinear:
+        return PackedLinear(name, self.matrices, self.dtype, backends=DENSE_BACKENDS)
 
 
 class TrellisHolder(Holder):

@@ -17,8 +17,12 @@ from m3q.kernels.packed import PackedMatrices, TrellisMatrices
 from m3q.models.activation import Activation
 
 SETTING = "M3Q_KERNEL"
-INTEGER_BACKENDS, TRELLIS_BACKENDS = ("mixed", "humming", "torch"), ("trellis", "torch")  # fastest first
-BACKENDS = ("mixed", "humming", "trellis", "torch")
+# For integer linears, integer experts and trellis experts, fastest first.
+DENSE_BACKENDS = ("dense", "humming", "torch")
+INTEGER_BACKENDS = ("mixed", "humming", "torch")
+TRELLIS_BACKENDS = ("trellis", "torch")
+BACKENDS = ("mixed", "dense", "humming", "trellis", "torch")
+MOST_SLOTS = 16384  # tokens times experts for each, that the experts take at once. It bounds their scratch memory
 
 _log = logging.getLogger(__name__)
 _layers: WeakValueDictionary[str, Callable[..., torch.Tensor]] = WeakValueDictionary()
@@ -47,7 +51,13 @@ def _multiply(inputs: torch.Tensor, routing: list[torch.Tensor], layer: str, wid
         return inputs.new_empty(0, width)
     inputs = inputs.contiguous()
     aligned = inputs.clone() if inputs.data_ptr() % 16 else inputs  # the kernels read 16 bytes at a time
-    return _layers[layer](aligned, *(tensor.contiguous() for tensor in routing))
+    tensors = aligned, *(tensor.contiguous() for tensor in routing)
+    if not routing or routing[0].numel() <= MOST_SLOTS:
+        return _layers[layer](*tensors)
+    outputs, count = inputs.new_empty(len(inputs), width), -(-len(inputs) // (MOST_SLOTS // routing[0].shape[1]))
+    for target, *batch in zip(*(tensor.tensor_split(count) for tensor in (outputs, *tensors)), strict=True):
+        target.copy_(_layers[layer](*batch))
+    return outputs
 
 
 @_multiply.register_fake
@@ -107,7 +117,7 @@ class PackedLinear(_Layer):
         dtype: torch.dtype,
         backend: str | None = None,
         *,
-        backends: Sequence[str] = INTEGER_BACKENDS,
+        backends: Sequence[str] = DENSE_BACKENDS,
     ) -> None:
         """`matrix` may be repacked in place, and must not be used afterwards."""
         super().__init__(name, _backend(backend, backends, dtype, matrix).Linear(matrix, dtype), matrix.rows)

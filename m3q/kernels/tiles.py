@@ -1,6 +1,6 @@
 """The order in which the kernels read a matrix: loads are 16 bytes a lane, and need no shuffle to be used.
 
-A unit is 32 rows, and a step 128 columns, in four slices. In `mixed.cu`, a lane has 4 rows × 8 columns of each slice
+A unit is 32 rows, and a step 128 columns, in four slices. In `integer.cuh`, a lane has 4 rows × 8 columns of each slice
 as 16 pairs, in the order of the registers of `mma.m16n8k16`.
 A pair's two codes lie at the same place in the halves of a word.
 """
@@ -28,8 +28,11 @@ def tiled_words(codes: torch.Tensor, bits: int, is_gated: bool) -> torch.Tensor:
     halves = torch.zeros(len(pairs), bits, 2, dtype=torch.int16, device=codes.device)
     for place in range(per_word):
         halves |= pairs[:, place : bits * per_word : per_word] << place * bits
-    if bits == 3:  # five pairs leave each word's top bits free, for the sixteenth
-        halves |= torch.stack([pairs[:, 15] >> bit << 15 for bit in range(3)], dim=1)
+    spare = 16 % bits  # top bits of each half. From word to word, they are a bit stream of the remaining pairs
+    for bit in range(bits * spare):
+        halves[:, bit // spare] |= (
+            pairs[:, bits * per_word + bit // bits] >> bit % bits & 1
+        ) << 16 - spare + bit % spare
     return halves.view(torch.int32).view(len(split), -1, 32, bits, 4).transpose(2, 3)
 
 
