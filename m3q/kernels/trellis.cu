@@ -3,11 +3,13 @@
 // A warp owns 32 rows. In each step of 128 columns, a lane loads one whole ring, and turns its windows straight into
 // A operands. It needs SM80. The caller defines the codebook's WINDOW_n and MULTIPLIER_n, HOPPER and the block sizes.
 // STEP_SIZES has a bit for each step size to compile, and FEWEST_TILES bounds the copies of `multiply_tiles`.
+// HAS_FEW is 0 for a second copy, which is only for `multiply_many`, with other block sizes.
 
 #define OPERAND "f16"
 #include "numbers.cuh"
 #include "products.cuh"
 #include "barrier.cuh"
+#include "overlap.cuh"
 #if HOPPER
 #include "hopper.cuh"
 #endif
@@ -96,8 +98,7 @@ INLINE void stream_width(const uint4* words, int first, int last, Begin begin, U
     _Pragma("unroll 1") for (int step = first; step < last; step++) {
         begin(step);
         words += STEP_VECTORS;
-        if (AHEAD && threadIdx.x % 32 < 2 * STEP_BITS && step + AHEAD < last)  // a lane for each line of 128 bytes
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(words + (AHEAD - 1) * STEP_VECTORS + threadIdx.x % 32 * 7));
+        if (AHEAD && step + AHEAD < last) prefetch_lines(words + (AHEAD - 1) * STEP_VECTORS, 2 * STEP_BITS);
         ring.words[Own::WORDS] = ring.words[0];
         // Where memory is the limit, the whole ring is copied, so that the next is asked for at once. Elsewhere the
         // copies would cost time, and each vector is replaced after its last use.
@@ -143,6 +144,7 @@ extern "C" __global__ __launch_bounds__(1024) void rotate_few(
     ROTATION, const int* ids, const int* local_of, int stride, int experts, int capacity) {
     const Routing routing{ids, local_of, stride, experts};
     const int slot = gridDim.x - 1 - blockIdx.x;
+    take_turn();
     if (slot == slot_count) return group(routing, slot_count, FEW_SLOTS, capacity, slots, matrices, padded_count);
     const int matrix = routing.local(slot);
     if (matrix < 0) return;
@@ -196,7 +198,7 @@ INLINE float row_scale(uint2 four, int row) { return __uint_as_float((&four.x)[r
 #define UNPACK_ARGUMENTS                                                                                         \
     const Matrices m{words, row_scales, table, units, steps};                                                    \
     const Work work{rotated, factors, outputs, slots, slot_count, is_gated, {alpha, beta, limit}};               \
-    const int lane = threadIdx.x % 32, matrix = matrices[blockIdx.y]
+    const int lane = threadIdx.x % 32
 
 INLINE void mma_bytes(int (&sums)[4], const u32* a, u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
@@ -205,48 +207,81 @@ INLINE void mma_bytes(int (&sums)[4], const u32* a, u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Tasks of four slots, where decoding and memory are the limits. The tensor cores take the hashes as I8, which leaves
-// a shift, a mask and a multiplication for each pair. B's eight columns are the slots' high and low bytes.
-// `split` warps share a unit's columns, to keep more loads in flight.
-extern "C" __global__ __launch_bounds__(32 * FEW_WARPS, FEW_BLOCKS) void multiply_few(ARGUMENTS, int split) {
-    UNPACK_ARGUMENTS;
-    const int slot = slots[blockIdx.y * FEW_SLOTS + lane / 8], stored = slots[blockIdx.y * FEW_SLOTS + lane % 4];
-    const int warp = threadIdx.x / 32, unit = (blockIdx.x * FEW_WARPS + warp) / split, share = warp % split;
-    if (matrix < 0) return;
-    const int first = steps * share / split, last = steps * (share + 1) / split;
-    // Padding reads the first slot's inputs, and its results are dropped.
-    const int read = slot < slot_count ? slot : slots[blockIdx.y * FEW_SLOTS];
-    const uint4* input = rotated + ((long long)read * steps + first) * 32 + lane % 8;
+// Where decoding and memory are the limits. The tensor cores take the hashes as I8, which leaves a shift, a mask and a
+// multiplication for each pair. B's eight columns are four slots' high and low bytes. A lane reads the rotated `input`
+// of one slot, and stores the slot `stored`, whose unit is `factor`. `split` warps share a unit's columns, to keep more
+// loads in flight.
+template <int WARPS>
+INLINE void multiply_bytes(
+    const Matrices& m, const Work& work, int matrix, int split, const uint4* input, int stored, float factor) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int unit = (blockIdx.x * WARPS + warp) / split, share = warp % split;
+    const int first = m.steps * share / split, last = m.steps * (share + 1) / split;
+    input += first * 32 + lane % 8;
     uint4 held[SLICES];
     int sums[2][4] = {};
-    const float factor = stored < slot_count ? factors[stored].x : 0;
-    const uint2 scales = work.row_scales(m, matrix, min(unit, units - 1));
-    if (unit < units)
+    const uint2 scales = work.row_scales(m, matrix, min(unit, m.units - 1));
+    if (unit < m.units)
         stream<false, 0>(m, matrix, unit, first, last,
             [&](int) {
-                UNROLL for (int i = 0; i < SLICES; i++) held[i] = __ldg(input + 8 * i);
+                UNROLL for (int i = 0; i < SLICES; i++) held[i] = input[8 * i];
                 input += 32;
             },
             [&](int, int slice, const u32* hashes) {
                 UNROLL for (int i = 0; i < 2; i++) mma_bytes(sums[i], hashes + 4 * i, held[slice].x, held[slice].y);
                 UNROLL for (int i = 0; i < 2; i++) mma_bytes(sums[i], hashes + 8 + 4 * i, held[slice].z, held[slice].w);
             });
+    let_next_kernel_start();
     float values[4];
     UNROLL for (int i = 0; i < 4; i++)
         values[i] = (256.0f * sums[i / 2][i % 2 * 2] + sums[i / 2][i % 2 * 2 + 1]) * factor * row_scale(scales, i);
 
-    __shared__ float partial[FEW_WARPS][4][32];
+    __shared__ float partial[WARPS][4][32];
     if (split > 1) {
         UNROLL for (int i = 0; i < 4; i++) partial[warp][i][lane] = values[i];
         __syncthreads();
     }
-    if (share || unit >= units) return;
+    if (share || unit >= m.units) return;
     for (int other = 1; other < split; other++)
         UNROLL for (int i = 0; i < 4; i++) values[i] += partial[warp + other][i][lane];
-    if (!is_gated) return work.store<false>(values, stored, units, unit);
+    if (!work.is_gated) return work.store<false>(values, stored, m.units, unit);
     UNROLL for (int i = 0; i < 4; i++) values[i] = work.activation(values[i], __shfl_xor_sync(~0u, values[i], 16));
-    if (lane < 16) work.store<true>(values, stored, units, unit);
+    if (lane < 16) work.store<true>(values, stored, m.units, unit);
 }
+
+#if HAS_FEW
+// Tasks of four slots, which `rotate_few` has prepared.
+extern "C" __global__ __launch_bounds__(32 * FEW_WARPS, FEW_BLOCKS) void multiply_few(ARGUMENTS, int split) {
+    wait_for_last_kernel();
+    UNPACK_ARGUMENTS;
+    const int matrix = matrices[blockIdx.y], *task = slots + blockIdx.y * FEW_SLOTS;
+    const int slot = task[lane / 8], stored = task[lane % 4];
+    if (matrix < 0) return;
+    // Padding reads the first slot's inputs, and its results are dropped.
+    const uint4* input = rotated + (long long)(slot < slot_count ? slot : task[0]) * steps * 32;
+    multiply_bytes<FEW_WARPS>(m, work, matrix, split, input, stored, stored < slot_count ? factors[stored].x : 0);
+}
+
+// For a token or two, where launches cost more than repeated work. Each slot is a task, and each block rotates it.
+extern "C" __global__ __launch_bounds__(32 * FUSED_WARPS, FUSED_BLOCKS) void rotate_and_multiply(
+    const uint4* words, const uint2* row_scales, const int2* table, int units, int steps, const uint4* inputs,
+    int slots_per_input, const uint4* column_scales, uint2* outputs, const int* ids, const int* local_of, int stride,
+    int experts, int is_gated, float alpha, float beta, float limit, int split) {
+    __shared__ uint4 rotated[4 * FUSED_WARPS * 32];  // a warp rotates four steps
+    wait_for_last_kernel();
+    const Matrices m{words, row_scales, table, units, steps};
+    const Work work{nullptr, nullptr, outputs, nullptr, (int)gridDim.y, is_gated, {alpha, beta, limit}};
+    const int slot = blockIdx.y, matrix = Routing{ids, local_of, stride, experts}.local(slot);
+    if (matrix < 0) return;
+    const int2 entry = table[matrix];
+    const int warp = threadIdx.x / 32, unit = min((int)(blockIdx.x * FUSED_WARPS + warp) / split, units - 1);
+    const long long first_ring = entry.x + (long long)(unit * steps + steps * (warp % split) / split) * entry.y;
+    prefetch_lines(words + first_ring * 16 + threadIdx.x % 32, 2 * entry.y);  // to arrive during the rotation
+    const float factor = rotate_into_bytes(ROW(slot, matrix), rotated);
+    __syncthreads();
+    multiply_bytes<FUSED_WARPS>(m, work, matrix, split, rotated, threadIdx.x % 4 ? work.slot_count : slot, factor);
+}
+#endif
 
 // Each step's inputs, in a ring of STAGES.
 extern __shared__ __align__(1024) uint4 staged[][MANY_TILES][TILE_VECTORS];
@@ -392,7 +427,7 @@ INLINE void multiply_tiles(const Matrices& m, const Work& work, int matrix, int 
 // Tasks of MANY_SLOTS, where the tensor cores are the limit. The block's warps share the inputs.
 extern "C" __global__ __launch_bounds__(32 * MANY_WARPS, MANY_BLOCKS) void multiply_many(ARGUMENTS) {
     UNPACK_ARGUMENTS;
-    const int first = blockIdx.y * MANY_SLOTS;
+    const int matrix = matrices[blockIdx.y], first = blockIdx.y * MANY_SLOTS;
     if (threadIdx.x < MANY_SLOTS)
         task_slots[threadIdx.x] = slots[first + threadIdx.x], task_factors[threadIdx.x] = factors[first + threadIdx.x];
     if (matrix < 0) return;

@@ -1,9 +1,12 @@
 """m3q's back end for trellis experts: all bit widths in one launch, with the activation fused in. See `trellis.cu`."""
 
+from functools import partial
+
 import torch
 
 from m3q.formats.trellis.code import CODEBOOKS, ESCAPE
 from m3q.formats.trellis.weight import HADAMARD_SIZE
+from m3q.kernels.blocks import MOST_SLOTS_FOR_SHORT, MOST_UNSORTED_TOKENS, SHORT_TILES, short_tasks, staged_bytes
 from m3q.kernels.nvrtc import HOPPER, Argument, library
 from m3q.kernels.packed import TrellisMatrices
 from m3q.kernels.routing import Tasks, empty_tasks, group_slots, routing_arguments, sum_slots
@@ -14,6 +17,8 @@ from m3q.models.activation import Activation
 BLOCK_SIZES = {
     "FEW_WARPS": 4,
     "FEW_BLOCKS": 6,
+    "FUSED_WARPS": 12,
+    "FUSED_BLOCKS": 2,
     "MANY_WARPS": 12,
     "MANY_BLOCKS": 1,
     "MANY_TILES": 10,
@@ -26,6 +31,7 @@ _FEW_SLOTS = 4
 _WANTED_WARPS_PER_SM = 64
 _MOST_SLOTS_FOR_FEW = 6
 _INPUTS_PER_THREAD, _MOST_THREADS = 16, 1024
+_FUSED_SPLIT, _MOST_FUSED_COLUMNS = 4, _INPUTS_PER_THREAD * 32 * BLOCK_SIZES["FUSED_WARPS"]
 _TABLE_UNIT_WORDS = 64
 portable = False  # tests set this, to run on Hopper what other cards do
 
@@ -44,14 +50,10 @@ def defines(codebook: str, is_hopper: bool) -> dict[str, int]:
         **{f"MULTIPLIER_{code.step_bits}": code.multiplier for code in codes},
         "STEP_SIZES": sum(1 << code.step_bits for code in (*codes, ESCAPE)),
         "HOPPER": is_hopper,
+        "HAS_FEW": 1,
         "STAGES": _HOPPER_STAGES if is_hopper else _PORTABLE_STAGES,
         **BLOCK_SIZES,
     }
-
-
-def staged_bytes(given: dict[str, int]) -> int:
-    """The dynamic shared memory of `multiply_many`, compiled with these defines."""
-    return given["STAGES"] * 8 * given["MANY_TILES"] * HADAMARD_SIZE * 2
 
 
 class _Tiled:
@@ -73,10 +75,13 @@ class _Tiled:
         self._units, self._steps = matrices.rows // UNIT_ROWS, matrices.columns // HADAMARD_SIZE
         self._defines = defines(matrices.codebook, torch.cuda.get_device_capability(device) == HOPPER and not portable)
         self._processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._library = partial(library, "trellis.cu", device, dtype)
+        for given in (self._defines, short_tasks(self._defines)):  # now, so that no request waits for the compiler
+            self._library(**given)
 
-    def _launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument, shared: int = 0) -> None:
-        kernels = library("trellis.cu", self._words.device, self._dtype, **self._defines)
-        kernels.launch(name, grid, threads, *arguments, shared=shared)
+    def _launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument) -> None:
+        """For the kernels that take few tokens."""
+        self._library(**self._defines).launch(name, grid, threads, *arguments, overlaps=True)
 
     def _rotation(
         self, inputs: torch.Tensor, slots: int, tasks: Tasks, rotated: torch.Tensor, factors: torch.Tensor
@@ -92,6 +97,19 @@ class _Tiled:
             *(self._words, self._row_scales, self._table, self._units, self._steps, rotated, factors, outputs),
             *(tasks.slots, tasks.matrices, slots, int(bool(activation)), *(activation or Activation()).numbers),
         )
+
+    def rotate_and_multiply(
+        self, inputs: torch.Tensor, ids: torch.Tensor, local_of: torch.Tensor, activation: Activation | None = None
+    ) -> torch.Tensor:
+        slots, warps, split = ids.numel(), self._defines["FUSED_WARPS"], _FUSED_SPLIT
+        outputs = inputs.new_empty(slots, self._units * UNIT_ROWS // (2 if activation else 1))
+        arguments = (
+            *(self._words, self._row_scales, self._table, self._units, self._steps),
+            *(inputs, slots // len(inputs), self._column_scales, outputs, *routing_arguments(ids, local_of)),
+            *(int(bool(activation)), *(activation or Activation()).numbers, split),
+        )
+        self._launch("rotate_and_multiply", (-(-self._units * split // warps), slots), 32 * warps, *arguments)
+        return outputs
 
     def multiply_few(
         self,
@@ -117,17 +135,18 @@ class _Tiled:
         return outputs
 
     def multiply_many(
-        self, inputs: torch.Tensor, slots: int, tasks: Tasks, activation: Activation | None = None
+        self, inputs: torch.Tensor, slots: int, tasks: Tasks, is_short: bool, activation: Activation | None = None
     ) -> torch.Tensor:
+        given = short_tasks(self._defines) if is_short else self._defines
         count, places = len(tasks.matrices), len(tasks.slots)
         rotated = inputs.new_empty(places, self._steps * HADAMARD_SIZE, dtype=torch.float16)
         factors = inputs.new_empty(places, 2, dtype=torch.float32)
         rotation = self._rotation(inputs, slots, tasks, rotated, factors)
-        self._launch("rotate_many", (places // count // 8, count), 8 * 32, *rotation)
+        self._library(**given).launch("rotate_many", (places // count // 8, count), 8 * 32, *rotation)
 
         outputs, arguments = self._product(rotated, factors, slots, tasks, activation)
-        warps, shared = self._defines["MANY_WARPS"], staged_bytes(self._defines)
-        self._launch("multiply_many", (-(-self._units // warps), count), 32 * warps, *arguments, shared=shared)
+        grid, threads = (-(-self._units // given["MANY_WARPS"]), count), 32 * given["MANY_WARPS"]
+        self._library(**given).launch("multiply_many", grid, threads, *arguments, shared=staged_bytes(given))
         return outputs
 
 
@@ -142,15 +161,21 @@ class Experts:
     ) -> None:
         self._gate_up, self._down = _Tiled(gate_up, dtype, is_gated=True), _Tiled(down, dtype, is_gated=False)
         self._local_of, self._activation = local_of, activation
+        self._can_fuse = max(gate_up.columns, down.columns) <= _MOST_FUSED_COLUMNS
 
     def __call__(self, inputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         slots, local_of = ids.numel(), self._local_of
-        if slots <= _MOST_SLOTS_FOR_FEW * len(local_of):
+        if len(inputs) <= MOST_UNSORTED_TOKENS and self._can_fuse:
+            intermediate = self._gate_up.rotate_and_multiply(inputs, ids, local_of, self._activation)
+            rows = self._down.rotate_and_multiply(intermediate, ids, local_of)
+        elif slots <= _MOST_SLOTS_FOR_FEW * len(local_of):
             tasks = empty_tasks(ids, self._down.count, _FEW_SLOTS)
             intermediate = self._gate_up.multiply_few(inputs, ids, local_of, tasks, self._activation)
             rows = self._down.multiply_few(intermediate, ids, local_of, tasks)
         else:
-            tasks = group_slots(ids, local_of, self._down.count, 8 * BLOCK_SIZES["MANY_TILES"], inputs.dtype)
-            intermediate = self._gate_up.multiply_many(inputs, slots, tasks, self._activation)
-            rows = self._down.multiply_many(intermediate, slots, tasks)
+            is_short = slots <= MOST_SLOTS_FOR_SHORT * len(local_of)
+            tiles = SHORT_TILES if is_short else BLOCK_SIZES["MANY_TILES"]
+            tasks = group_slots(ids, local_of, self._down.count, 8 * tiles, inputs.dtype)
+            intermediate = self._gate_up.multiply_many(inputs, slots, tasks, is_short, self._activation)
+            rows = self._down.multiply_many(intermediate, slots, tasks, is_short)
         return sum_slots(rows, ids, weights, local_of)
