@@ -5,13 +5,13 @@ import json
 import random
 import statistics
 import time
-from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 import torch
 
 from benchmarks.generate import CONFIGS
-from benchmarks.timing import ceilings
+from benchmarks.timing import ceilings, median_seconds
 from m3q.formats.trellis.code import DEFAULT_CODEBOOK
 from m3q.kernels.packed import PackedMatrices, TrellisMatrices
 from m3q.models.families.table import family_of
@@ -28,7 +28,7 @@ CONTENDERS = {
     "trellis": ("trellis", TRELLIS_MIX, False),
     "trellis_portable": ("trellis", TRELLIS_MIX, True),
 }
-GROUP_SIZE, ROUNDS = 128, 7
+GROUP_SIZE = 128
 
 Routing = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -85,32 +85,16 @@ class Contender:
     def mean_bytes(self, routings: list[Routing]) -> float:
         return statistics.mean(self.bytes_by_expert[ids.unique()].sum().item() for _, ids, _ in routings)
 
-    def timer(self, routings: list[Routing]) -> Callable[[], float]:
-        """Each call replays all the routings, and gives the seconds for one."""
-        self.layer(*routings[0])
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for routing in routings:
-                self.layer(*routing)
-
-        def seconds() -> float:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            graph.replay()
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            return start.elapsed_time(end) / 1e3 / len(routings)
-
-        return seconds
+    def run(self, routings: list[Routing]) -> None:
+        for routing in routings:
+            self.layer(*routing)
 
 
 def compare(contenders: dict[str, Contender], tokens: int, bandwidth: float) -> dict[str, dict[str, float]]:
     """Each contender's time, its share of copy bandwidth, and its speed as a multiple of the first one's."""
     routings = next(iter(contenders.values())).routings(tokens)
-    timers = [contender.timer(routings) for contender in contenders.values()]
-    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]  # in turn, so that all meet the same clocks
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    totals = median_seconds([partial(contender.run, routings) for contender in contenders.values()])
+    medians = [total / len(routings) for total in totals]
     return {
         name: {
             "us": round(seconds * 1e6, 1),

@@ -1,13 +1,42 @@
 """Time work on a GPU, and measure what the card can do."""
 
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 
 import torch
 from triton.testing import do_bench
 
+ROUNDS = 7
+
 
 def seconds(work: Callable[[], object]) -> float:
     return do_bench(work, warmup=100, rep=500, return_mode="median") / 1e3
+
+
+def graph_timer(work: Callable[[], object]) -> Callable[[], float]:
+    """Capture `work` in a CUDA graph. Each call of the result gives the seconds of one replay."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+
+    def timer() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    return timer
+
+
+def median_seconds(works: Sequence[Callable[[], object]]) -> list[float]:
+    """Time each in a CUDA graph. They take turns, so that all meet the same clocks."""
+    timers = [graph_timer(work) for work in works]
+    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def ceilings() -> tuple[float, float]:
