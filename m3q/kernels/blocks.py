@@ -3,7 +3,7 @@
 from m3q.kernels.tiles import STEP_COLUMNS
 
 MOST_UNSORTED_TOKENS = 2  # so few seldom share an expert, and sorting them costs more than it saves
-MOST_SLOTS_FOR_SHORT = 20  # for each expert, on average
+MOST_SLOTS_FOR_SHORT = 24  # for each expert, on average
 SHORT_TILES = 4  # of eight slots
 
 
