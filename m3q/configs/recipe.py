@@ -15,7 +15,6 @@ from m3q.configs.settings import Bytes, Settings, Text, UserPath, repeated
 from m3q.configs.units import size_text
 from m3q.errors import InputError
 
-_CPU_STEP_DIVISOR = 12
 DEMO_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -50,12 +49,13 @@ class Tuning:
     scale_candidates: int
     row_blocks: int  # error is fed from one block of rows to the next, but not inside a block
     steps: int  # of sign-gradient descent
+    cpu_steps: int  # fewer: they would be most of a CPU's work, for a few percent
     batch_tokens: int  # for each expert and step
+    slope_tokens: int = 2048  # for each expert's output Hessian of gate+up
     corrects_drift: bool = True  # which takes a pass through the source beside the quantized one
 
     def steps_on(self, device_type: str) -> int:
-        """The steps of sign descent. A CPU takes fewer: they would be most of its work, for a few percent."""
-        return self.steps if device_type == "cuda" else max(self.steps // _CPU_STEP_DIVISOR, 1)
+        return self.steps if device_type == "cuda" else self.cpu_steps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,21 +73,29 @@ PRESETS = {
         samples=12,
         seq_len=512,
         measured_windows=6,
-        tuning=Tuning(scale_candidates=8, row_blocks=4, steps=24, batch_tokens=256, corrects_drift=False),
+        tuning=Tuning(
+            scale_candidates=5,
+            row_blocks=2,
+            steps=24,
+            cpu_steps=0,
+            batch_tokens=256,
+            slope_tokens=512,
+            corrects_drift=False,
+        ),
         auto_round_steps=50,
     ),
     Effort.STANDARD: Preset(
         samples=128,
         seq_len=2048,
         measured_windows=64,
-        tuning=Tuning(scale_candidates=18, row_blocks=16, steps=48, batch_tokens=512),
+        tuning=Tuning(scale_candidates=18, row_blocks=16, steps=48, cpu_steps=4, batch_tokens=512),
         auto_round_steps=200,
     ),
     Effort.BEST: Preset(
         samples=256,
         seq_len=2048,
         measured_windows=128,
-        tuning=Tuning(scale_candidates=32, row_blocks=32, steps=192, batch_tokens=1024),
+        tuning=Tuning(scale_candidates=32, row_blocks=32, steps=192, cpu_steps=16, batch_tokens=1024),
         auto_round_steps=1000,
     ),
 }

@@ -92,13 +92,27 @@ class FusedQuantizer(Quantizer):
 
 def block_ldl(hessian: torch.Tensor, block: int) -> torch.Tensor:
     """`U - I` of `hessian = U D Uᵀ`, for `U` unit upper triangular and `D` diagonal, both in blocks of this size."""
-    upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).contiguous()
+    upper = _cholesky(hessian.flip(0, 1)).flip(0, 1).contiguous()
     if block == 1:
         return (upper / upper.diagonal()).triu_(1)
-    count = len(upper) // block
-    corners = upper.view(count, block, count, block).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    count, factor = len(upper) // block, torch.zeros_like(upper)
+    if count == 1:
+        return factor
+    # Nothing is above the first block, or right of the last.
+    corners = upper.view(count, block, count, block).diagonal(dim1=0, dim2=2).permute(2, 0, 1)[1:]
     identity = torch.eye(block, device=upper.device).expand_as(corners)
     inverses = torch.linalg.solve_triangular(corners, identity, upper=True)
-    factor = (upper.view(-1, count, block).transpose(0, 1) @ inverses).transpose(0, 1).flatten(1)
+    products = upper.view(-1, count, block)[:-block, 1:].transpose(0, 1) @ inverses
+    factor.view(-1, count, block)[:-block, 1:] = products.transpose(0, 1)
     factor.view(count, block, count, block).diagonal(dim1=0, dim2=2).zero_()
     return factor
+
+
+def _cholesky(symmetric: torch.Tensor) -> torch.Tensor:
+    """The lower factor. The argument may be overwritten."""
+    if symmetric.is_cuda:
+        return torch.linalg.cholesky(symmetric)
+    from scipy.linalg import cholesky
+
+    # torch would transpose it twice, which takes a CPU longer than the factorization.
+    return torch.from_numpy(cholesky(symmetric.numpy().T, overwrite_a=True, check_finite=False).T)

@@ -23,7 +23,6 @@ from m3q.quantize.tolerance import EXTRA_DAMPINGS, NO_DAMPING, Damping, largest_
 # Chosen on granite, on validation text. All of them lean on a prior: other text must not suffer.
 _INPUT_DAMPING = 0.23
 _GATE_UP_OUTPUT_DAMPING = 0.2
-_SLOPE_TOKENS = 2048
 _PRIOR_TOKENS_PER_CHANNEL = 16
 
 
@@ -131,7 +130,7 @@ class ExpertTuner:
             hessians.append(damped(own.add_(self._input_prior, alpha=prior_weight), _INPUT_DAMPING))
 
             # An error in gate or up passes the activation's slope, then down, then the layer's output Hessian.
-            few = slice(0, min(sample.fitted, _SLOPE_TOKENS))
+            few = slice(0, min(sample.fitted, self._tuning.slope_tokens))
             slopes = self._activation.with_slopes(gate_up[few])[1].flatten(1) * root[few]
             onward = product(source.down, self._fast_output_hessian @ source.down)
             output_hessians.append(damped(gram(slopes).mul_(onward.repeat(2, 2)), _GATE_UP_OUTPUT_DAMPING))
@@ -174,11 +173,14 @@ class ExpertTuner:
         intermediates: Sequence[torch.Tensor],
     ) -> list[TunedExpert]:
         """Run sign descent. Each expert keeps the result only if its held-out tokens gain."""
+        steps, samples = self._tuning.steps_on(self._inputs.device.type), [job.sample for job in jobs]
         if not (
-            isinstance(gate_up, Rounding) and isinstance(down, Rounding) and isinstance(down.quantizer, FusedQuantizer)
+            steps
+            and isinstance(gate_up, Rounding)
+            and isinstance(down, Rounding)
+            and isinstance(down.quantizer, FusedQuantizer)
         ):
             return [self._judged(job, gate_up.result(n), down.result(n)) for n, job in enumerate(jobs)]
-        steps, samples = self._tuning.steps_on(self._inputs.device.type), [job.sample for job in jobs]
         batches = [sample.batches(steps, self._tuning.batch_tokens) for sample in samples]
         targets = list(map(_source_outputs, jobs, intermediates, batches))
         descent = SignSGD(gate_up, down, self._activation, self._fast_output_hessian, steps, self._kernels)

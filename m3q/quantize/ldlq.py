@@ -66,30 +66,39 @@ def ldlq(
     tuning: Tuning,
 ) -> Rounding:
     """Round `[out, in]` matrices of one shape. `output_hessians` has one for each, one for all, or none."""
-    values = torch.stack([weight.T for weight in weights]).float()  # [batch, in, out]: a column is contiguous
-    (batch, _, rows), group_size = values.shape, quantizer.group_size
-    members = torch.arange(batch, device=values.device)[:, None]
+    (rows, columns), batch, group_size = weights[0].shape, len(weights), quantizer.group_size
     importance = torch.stack([hessian.diagonal() for hessian in hessians])
     # The columns that matter most go first, while there are most others left to make up for them (act-order).
     order = importance.argsort(dim=1, descending=True, stable=True)
-    column_factor = torch.stack([block_ldl(h[o][:, o], 1) for h, o in zip(hessians, order, strict=True)])
+    unsorted = order.argsort(dim=1)
+    values = importance.new_empty(batch, columns, rows)  # in that order, and a column is contiguous
+    column_factor = values.new_empty(batch, columns, columns)
+    for member, (weight, hessian, own) in enumerate(zip(weights, hessians, order, strict=True)):
+        values[member] = weight.T.contiguous().index_select(0, own)
+        column_factor[member] = block_ldl(hessian.index_select(0, own).gather(1, own.expand(columns, -1)), 1)
     height = rows // tuning.row_blocks if output_hessians else rows
     row_factor = torch.stack([block_ldl(h, height) for h in output_hessians]) if output_hessians else values
 
-    positions, errors, all_scales = torch.empty_like(values), torch.empty_like(values), []
+    positions, all_scales = values.new_empty(batch, rows, columns), []
     for start in range(0, rows, height):
         block = slice(start, start + height)
-        pull = errors[..., :start] @ row_factor[:, :start, block].expand(batch, -1, -1) if start else 0
+        # Errors take the place of the values before `start`.
+        pull = values[..., :start] @ row_factor[:, :start, block].expand(batch, -1, -1) if start else 0
         wanted = values[..., block] + pull
-        groups = wanted.unflatten(1, (-1, group_size))
+        groups = _pick(wanted, unsorted).unflatten(1, (-1, group_size))
         scales = quantizer.scales(groups, importance.unflatten(1, (-1, group_size)), tuning.scale_candidates)
-        column_scales = scales[members, order // group_size]
-        targets, misses = _round_columns(wanted[members, order], column_scales, column_factor, quantizer)
-        positions[..., block][members, order] = targets / column_scales
-        errors[..., block][members, order] = misses
-        errors[..., block] -= pull  # measured from the weights, not from what was wanted
+        column_scales = _pick(scales, order // group_size)
+        targets, misses = _round_columns(wanted, column_scales, column_factor, quantizer)
+        positions[:, block] = _pick(targets.div_(column_scales), unsorted).mT
+        values[..., block] = misses.sub_(pull)  # measured from the weights, not from what was wanted
         all_scales.append(scales)
-    return Rounding(positions.mT.contiguous(), torch.cat(all_scales, dim=2).mT.contiguous(), quantizer)
+    return Rounding(positions, torch.cat(all_scales, dim=2).mT.contiguous(), quantizer)
+
+
+def _pick(batch: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Each member's own choice of rows. A CPU copies them whole, where indexing would go by element."""
+    starts = torch.arange(len(batch), device=rows.device)[:, None] * batch.shape[1]
+    return batch.flatten(0, 1).index_select(0, (rows + starts).flatten()).unflatten(0, rows.shape)
 
 
 def _round_columns(
