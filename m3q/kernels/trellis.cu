@@ -1,4 +1,4 @@
-// Products with trellis matrices, each of its own bit width, in one launch. `docs/trellis.md` gives the format.
+// Products with trellis matrices, each of its own bit width, in one launch. `docs/formats.md` gives the format.
 //
 // A warp owns 32 rows. In each step of 128 columns, a lane loads one whole ring, and turns its windows straight into
 // A operands. It needs SM80. The caller defines the codebook's WINDOW_n and MULTIPLIER_n, HOPPER and the block sizes.

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-PAGE = Path(__file__).parents[2] / "docs" / "trellis.md"
+PAGE = Path(__file__).parents[2] / "docs" / "formats.md"
 
 
 def decode_as_the_page_says(rings, row_scales, column_scales, codebook):
-    """Written from `docs/trellis.md` alone, with the table of codebooks read from it. It uses nothing of m3q."""
+    """Written from `docs/formats.md` alone, with the table of codebooks read from it. It uses nothing of m3q."""
     step = rings.shape[2] // 2
     if step != 16:
         table = re.findall(rf"^\| `{codebook}` \| ([\d.]+) \| (\d+) \| `(0x\w+)`", PAGE.read_text("utf-8"), re.M)

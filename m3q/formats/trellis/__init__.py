@@ -1,1 +1,1 @@
-"""A rotated, tail-biting trellis code for routed experts. `docs/trellis.md` specifies it."""
+"""A rotated, tail-biting trellis code for routed experts. `docs/formats.md` specifies it."""

@@ -1,4 +1,4 @@
-"""The trellis as a `Format`. docs/trellis.md specifies its tensors."""
+"""The trellis as a `Format`. docs/formats.md specifies its tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
