@@ -19,7 +19,8 @@ PACKAGE := -e .
 # On a GPU the default effort is `standard`, which needs the calibration datasets.
 demo: $(VENV)/.installed
 	$(BIN)/m3q quantize --bits 3.2 --effort fast -o demo-output
-	$(BIN)/python -m benchmarks.demo demo-output
+	$(BIN)/m3q chat demo-output --prompt "In two sentences, why is the sky blue?" --max-tokens 80
+	$(BIN)/m3q eval demo-output --tasks kl --seq-len 256 --limit 5 -o demo-report
 
 test: lint
 	$(BIN)/pytest -q -n 2

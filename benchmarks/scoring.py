@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.fp4_peer import PlainRounding
 from m3q.checkpoint.source import Source
 from m3q.models.index import is_stack, split_name
 from m3q.models.model import Model
@@ -39,8 +40,6 @@ def swap_in(model: Any, checkpoint: Path) -> None:
 @torch.no_grad()
 def swap_in_plain_rounding(model: Any, target: str) -> None:
     """Overwrite every weight with the source's, the experts through compressed-tensors' rounding."""
-    from benchmarks.fp4_peer import PlainRounding  # the demo runs without that library
-
     swap_in(model, Source.locate(model.name_or_path).folder)
     peer = PlainRounding(target)
     for stack in (parameter for parameter in model.parameters() if parameter.ndim == 3):

@@ -42,7 +42,8 @@ def unlike_windows(tokenizer: Any) -> dict[str, torch.Tensor]:
     """Texts of kinds that the yardstick does not calibrate on. The prose is model-written."""
     prose = (Path(__file__).parent / "german_and_italian.txt").read_text(encoding="utf-8")
     code = [cut(tokenizer, inspect.getsource(module), 1, skip=3) for module in (fractions, heapq, textwrap)]
-    return {"languages": cut(tokenizer, prose, 4), "code": torch.cat(code)}
+    languages = cut(tokenizer, prose, 4)
+    return {"languages": languages, "code": torch.cat(code), "demo": torch.cat([languages[:1], code[0]])}
 
 
 def test_windows(tokenizer: Any, data: Path) -> dict[str, torch.Tensor]:
