@@ -50,7 +50,7 @@ def test_every_command_takes_them(trained, tmp_path, monkeypatch, is_shared):
     forecast = run("plan", source, "--gpus", "2×96gb", "--context", "4k", "--bits", 3.2, "-o", plan)
     small = "--samples", 2, "--seq-len", 32, "--effort", "rtn", "--device", "cpu"
     result = run("quantize", source, "--plan", plan, "--calib", f"{data}/gsm8k-train.jsonl", "-o", packed, *small)
-    assert result["total_bytes"] == forecast["total_bytes"]
+    assert result["total_bytes"] == forecast["total_bytes"] + 2 * 8  # the scales of each layer's KV cache
     assert run("plan", source, "--size", "170 GiB", "--measurement", packed)["curve"]
     run("convert", packed, "--target", "vllm-native", "-o", native)
     assert run("inspect", native)["expert_bits"] == result["expert_bits"]

@@ -9,6 +9,7 @@ from m3q import api
 from m3q.cli import options
 from m3q.cli.summary import note_lines, size_lines
 from m3q.cli.terminal import Outcome, Terminal, conclude
+from m3q.configs.budget import Cache
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.recipe import Activations, Conversion, DenseFormat, Dialect, RouterDtype, Target
 from m3q.configs.units import duration_text
@@ -29,6 +30,9 @@ def convert(
     router_dtype: Annotated[
         RouterDtype, Option(help="bf16 also counts the routing choices that it changes.")
     ] = RouterDtype.SOURCE,
+    cache: Annotated[
+        Cache | None, Option(help="The KV cache to serve it with: bf16 or fp8.", show_default="as budgeted")
+    ] = None,
     calib: options.Calib = None,
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,

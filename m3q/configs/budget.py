@@ -83,6 +83,11 @@ class ServingBudget(Settings):
 SERVING_FIELDS = tuple(field.name for field in fields(ServingBudget))
 
 
+def has_fp8_cache(serving: Any) -> bool:
+    """Whether a manifest's `serving` is for an FP8 KV cache."""
+    return ServingBudget.stored(serving, "The manifest").cache is Cache.FP8
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings(Settings):
     gpus: Text | None = None

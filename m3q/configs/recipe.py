@@ -9,7 +9,8 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from m3q.configs.budget import Budget
+from m3q.configs.budget import Budget, Cache, ServingBudget
+from m3q.configs.gpus import Gpus
 from m3q.configs.plan import format_suffix
 from m3q.configs.settings import Bytes, Settings, Text, UserPath, repeated
 from m3q.configs.units import size_text
@@ -209,6 +210,7 @@ class Conversion(TuningRecipe):
     activations: Activations | None = None
     dense_format: DenseFormat = DenseFormat.BF16
     router_dtype: RouterDtype = RouterDtype.SOURCE
+    cache: Cache | None = None  # None keeps that of the input's budget
     text_only: bool = False
     link: bool = False
 
@@ -254,4 +256,13 @@ class Conversion(TuningRecipe):
             settings["dialect"] = self.chosen_dialect.value
             settings["activations"] = (Activations.FP4 if self.rounds_activations else Activations.BF16).value
             settings |= {"dense_format": self.dense_format.value, "router_dtype": self.router_dtype.value}
-        return settings
+        return settings | ({"cache": self.cache.value} if self.cache else {})
+
+    def serving(self, inherited: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The result's serving budget: the input's, with the cache that `--cache` names."""
+        if not self.cache:
+            return inherited
+        budget = dataclasses.replace(ServingBudget.stored(inherited, "The manifest"), cache=self.cache)
+        if budget.gpus:
+            budget.require_usable_caches(Gpus.parse(budget.gpus))
+        return budget.to_json()

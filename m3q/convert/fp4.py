@@ -9,6 +9,7 @@ import torch
 from m3q.checkpoint.source import Source, source_named_by
 from m3q.checkpoint.work import WorkFolder
 from m3q.checkpoint.writer import Entry
+from m3q.configs.budget import has_fp8_cache
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Conversion, DenseFormat, Dialect, Effort, RouterDtype
@@ -17,6 +18,7 @@ from m3q.convert.repack import recoded
 from m3q.convert.result import OWN_FILES, Converted, inherited_faults, require_servable
 from m3q.errors import InputError
 from m3q.formats.base import Scheme, TensorSpec
+from m3q.formats.kv_cache import FP8_CACHE
 from m3q.formats.table import PLAIN, format_named
 from m3q.models.dialects import compressed_tensors, modelopt
 from m3q.models.index import ModelIndex
@@ -24,6 +26,7 @@ from m3q.models.model import Model
 from m3q.models.roles import MXFP8_KINDS, Kind, Role
 from m3q.models.sizes import Blueprint, Build
 from m3q.quantize import pipeline
+from m3q.quantize.cache_scales import with_cache_scales
 from m3q.quantize.job import Job
 from m3q.quantize.output import Matrix, Output, OutputLayout, Report
 from m3q.quantize.pipeline import Costs
@@ -78,15 +81,17 @@ class Fp4Target:
         if (index.is_coarse or (earlier and earlier.is_rounded)) and not keeps_codes:
             progress.say(f"warning: {_ERRORS_ADD_UP}")
             notes.insert(0, _ERRORS_ADD_UP)
-        output = output.with_settings(conversion.settings, manifest.serving if manifest else None)
+        serving = conversion.serving(manifest.serving if manifest else None)
+        output = output.with_settings(conversion.settings, serving)
         job = Job.prepare(
             output,
             replace(conversion, effort=Effort.RTN) if keeps_codes else conversion,
             progress,
             measures_input_scales=conversion.rounds_activations and bool(experts.format.input_scale_suffix),
             rounds_routers=conversion.router_dtype is RouterDtype.BF16,
+            calibrates_cache=has_fp8_cache(serving) or not _must_declare_cache(conversion),
         )
-        output = output.with_settings(job.settings, output.identity.serving)
+        output = output.with_settings(job.settings, serving)
         return cls(conversion, experts, dense, keeps_codes, job, output, manifest, notes, progress)
 
     @property
@@ -111,10 +116,14 @@ class Fp4Target:
             self.notes,
             {role: Matrix(naming.family.name_of(role), self.experts) for role in experts},
         )
-        if conversion.chosen_dialect is Dialect.MODELOPT:
+        is_modelopt = conversion.chosen_dialect is Dialect.MODELOPT
+        layout = with_cache_scales(layout, self.job.cache_layers, naming.family.name_of, under_projections=is_modelopt)
+        if is_modelopt:
             section = modelopt.write(layout.index)
         else:
             section = compressed_tensors.write(layout.index, rounds_inputs=conversion.rounds_activations)
+        if layout.cache_scales and _must_declare_cache(conversion):
+            section |= {"kv_cache_scheme": FP8_CACHE}
         return replace(layout, config=naming.config(section))
 
     def publish(self, layout: OutputLayout, costs: Costs, reports: list[Report]) -> Manifest:
@@ -144,6 +153,15 @@ class Fp4Target:
     def _dense_part(self, model: Model, role: Role, suffix: str) -> torch.Tensor:
         format = self.dense.format
         return format.encode(format.round_to_nearest(model.weight(role, self.job.device), self.dense))[suffix]
+
+
+def _must_declare_cache(conversion: Conversion) -> bool:
+    """Whether scales for the KV cache can be stored only if the config makes an FP8 cache vLLM's default.
+
+    Otherwise vLLM skips them in ModelOpt's mixed formats. In compressed-tensors it loads them whatever the cache's
+    type, and FlashInfer then multiplies a BF16 cache by them.
+    """
+    return conversion.chosen_dialect is not Dialect.MODELOPT or conversion.dense_format is not DenseFormat.BF16
 
 
 def _original_of(given: Source, manifest: Manifest | None, work: WorkFolder, progress: Progress) -> Source:

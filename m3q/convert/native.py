@@ -14,11 +14,12 @@ from m3q.convert.verify.declaration import check_declaration, why_mixed
 from m3q.convert.verify.findings import Findings
 from m3q.errors import with_count
 from m3q.formats.base import Scheme
+from m3q.formats.kv_cache import CACHE_SUFFIXES, FP8_CACHE
 from m3q.formats.table import INPUT_SUFFIXES, PLAIN, plugin_formats
 from m3q.models.dialects import auto_round, compressed_tensors, fp8, modelopt
 from m3q.models.dialects.reading import CACHE_KEYS, cache_scheme
 from m3q.models.dialects.table import refusing_malformed
-from m3q.models.index import ModelIndex, StoredWeight, is_stack, members_of
+from m3q.models.index import ModelIndex, StoredWeight, is_stack, members_of, split_name
 from m3q.models.model import Model
 from m3q.models.roles import Role
 from m3q.models.served import embedding_module, served_modules
@@ -27,8 +28,8 @@ from m3q.quantize.output import OutputLayout
 _RESTORE = "Restore the checkpoint's own."
 
 
-def native_layout(naming: Naming) -> OutputLayout:
-    model, schemes = naming.model, _fusable_schemes(naming)
+def native_layout(naming: Naming, for_fp8_cache: bool = False) -> OutputLayout:
+    model, schemes, dropped = naming.model, _fusable_schemes(naming), []
     shards = _shards(naming, schemes)
     index = OutputLayout(shards, naming.config(model.quantization), {}, "").index
     if not schemes:
@@ -40,6 +41,12 @@ def native_layout(naming: Naming) -> OutputLayout:
         shards = _shards(naming, {role: it.format.stock_scheme(it) or it for role, it in schemes.items()})
         quantization = _as_compressed_tensors(OutputLayout(shards, dict(index.config), {}, "").index, model)
         why = "compressed-tensors, which vLLM serves with no plugin: each layer's experts have one width"
+        # This dialect loads a cache's scales whatever its type, and FlashInfer would multiply a BF16 cache by them.
+        undeclared = [] if cache_scheme(quantization) else model.inventory.cache_scales
+        if undeclared and for_fp8_cache:
+            quantization["kv_cache_scheme"] = FP8_CACHE
+        elif dropped := undeclared:
+            shards = list(map(_without_cache_scales, shards))
 
     widened = [model.module_name(role) for role, scheme in schemes.items() if scheme != model.stored(role).scheme]
     notes = (
@@ -49,7 +56,12 @@ def native_layout(naming: Naming) -> OutputLayout:
     )
     scales = (item for role in schemes for item in model.stored(role).activation_scales.items())
     unread = [name for suffix, name in scales if suffix in INPUT_SUFFIXES]  # the plugin's formats take none
-    return OutputLayout(shards, naming.config(quantization), naming.left_out(unread), why, notes)
+    return OutputLayout(shards, naming.config(quantization), naming.left_out(unread + dropped), why, notes)
+
+
+def _without_cache_scales(shard: Shard) -> Shard:
+    kept = {name: entry for name, entry in shard.entries.items() if split_name(name)[1] not in CACHE_SUFFIXES}
+    return replace(shard, entries=kept)
 
 
 def _fusable_schemes(naming: Naming) -> dict[Role, Scheme]:

@@ -14,6 +14,7 @@ from m3q.checkpoint.ownership import output_folder
 from m3q.checkpoint.reader import Checkpoint
 from m3q.checkpoint.work import WorkFolder
 from m3q.checkpoint.writer import Shard, clone, copy_file, hard_link, require_disk
+from m3q.configs.budget import has_fp8_cache
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import Conversion, Target
@@ -47,13 +48,13 @@ def _convert_losslessly(
     index, given = ModelIndex.open(source), Manifest.of(source.folder)
     index.inventory.require_sound()
     output = Output.of(work, source, index, holder=source, keeps_widths=is_native)
-    output = output.with_settings(conversion.settings, given.serving if given else None)
+    output = output.with_settings(conversion.settings, conversion.serving(given.serving if given else None))
     if finished := work.check_resume(output.identity, overwrite, progress):
         return finished
 
     notes = inherited_faults(output, progress)
     naming = Naming(Model.load(source), conversion.text_only, for_transformers=not is_native)
-    layout = native_layout(naming) if is_native else decoded_layout(naming)
+    layout = native_layout(naming, has_fp8_cache(output.identity.serving)) if is_native else decoded_layout(naming)
     require_servable(layout, conversion.target, progress, kept_from=(index, naming.model) if is_native else None)
     twins = Twins.of(layout.shards, naming.model.checkpoint, work, link=conversion.link)
     waiting = (shard for shard in layout.shards if shard.name not in twins.shared and not shard.is_in(work.staged))

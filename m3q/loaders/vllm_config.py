@@ -99,6 +99,8 @@ class MixedConfig(QuantizationConfig):
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.config import get_current_vllm_config
+        from vllm.model_executor.layers.attention import Attention
+        from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
         from m3q.loaders.served_model import SETTINGS_KEY, ServedModel
         from m3q.loaders.vllm_methods import method_for, pack_embedding
@@ -120,4 +122,6 @@ class MixedConfig(QuantizationConfig):
         draft = config.speculative_config
         if self._model.is_fp8 and draft and draft.method == "mtp" and draft.model == config.model_config.model:
             raise InputError("m3q does not round an FP8 draft model on load. Drop --speculative-config.")
+        if isinstance(layer, Attention):  # the method loads the cache's scales, and vLLM refuses it for other types
+            return BaseKVCacheMethod(self) if layer.kv_cache_dtype in ("fp8", "fp8_e4m3") else None
         return method_for(layer, prefix, self._model, self.check_files)

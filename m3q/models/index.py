@@ -56,6 +56,10 @@ class Inventory:
     def activation_scales(self) -> list[str]:
         return [name for weight in self.weights.values() for name in weight.activation_scales.values()]
 
+    @property
+    def cache_scales(self) -> list[str]:
+        return [name for name in self.activation_scales if split_name(name)[1] in CACHE_PROJECTIONS]
+
     def holder(self, role: Role) -> Role | None:
         """The stored weight that is this matrix, or that has it inside."""
         parts = (role.part, GATE_UP) if role.part in (GATE, UP) else (role.part,)

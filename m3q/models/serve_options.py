@@ -9,12 +9,14 @@ from m3q.configs.gpus import Gpus
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.configs.units import size_text
 from m3q.models.architecture import section
+from m3q.models.dialects import compressed_tensors
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.memory import BATCHED_TOKENS, GpuMemory, Layout, Load, fullest_share, larger_counts
 from m3q.models.sizes import Build
 
 Option = tuple[str, ...]  # a flag, and its value if it has one
 _FEWEST_SEQUENCES = 32  # short requests share the cache that one long one would fill
+_TRITON = "--attention-backend", "TRITON_ATTN"
 _VLLM_UTILIZATION = 0.92  # the lowest default of a supported release
 
 
@@ -35,6 +37,7 @@ class Served:
     has_plugin: bool
     has_tower: bool
     exact_cache: str | None = None  # vLLM's name for the model's own type, if the config would have the cache rounded
+    always_loads_cache_scales: bool = False  # as compressed-tensors does, whatever the cache's type
 
     @classmethod
     def of(cls, index: ModelIndex) -> "Served":
@@ -44,7 +47,8 @@ class Served:
             is_half = "float16" in (index.config.get("dtype"), index.config.get("torch_dtype"))
             exact_cache = "float16" if is_half else "bfloat16"
         has_plugin = declared.get("quant_method") in (AUTO_ROUND, MIXED)
-        return cls(Build.stored(index), has_plugin, bool(index.vision_tensors), exact_cache)
+        always_loads = declared.get("quant_method") == compressed_tensors.NAME and bool(index.inventory.cache_scales)
+        return cls(Build.stored(index), has_plugin, bool(index.vision_tensors), exact_cache, always_loads)
 
     def share(self, budget: ServingBudget, gpus: Gpus) -> GpuMemory | None:
         """The memory of the fullest GPU, if the cards' size is known."""
@@ -123,12 +127,14 @@ def _cache_options(served: Served, budget: ServingBudget, gpus: Gpus) -> list[Op
     cache, indexer_cache = budget.caches
     dtype = "fp8" if cache is Cache.FP8 else served.exact_cache
     options: list[Option] = [("--kv-cache-dtype", dtype)] if dtype else []
+    # FlashInfer multiplies even a BF16 cache by the scales that were loaded.
+    needs_triton = served.always_loads_cache_scales and cache is not Cache.FP8
     if not served.build.model.architecture.indexer:
-        return options
+        return [*options, _TRITON] if needs_triton else options
     if indexer_cache is Cache.FP8:
         options.append(("--attention-config.indexer_kv_dtype", "fp8"))
     # Sparse layers need pages of 128 tokens. With FP8 off SM90 and SM100, vLLM picks FlashInfer, which has none.
     # On SM120 it picks FlashAttention otherwise, whose prefill is reported to give zeros. Triton runs anywhere.
     generation = int(gpus.compute_capability or 0)
     is_default_sound = generation in (9, 10) or (generation == 8 and cache is Cache.BF16)
-    return options if is_default_sound else [*options, ("--attention-backend", "TRITON_ATTN")]
+    return options if is_default_sound and not needs_triton else [*options, _TRITON]

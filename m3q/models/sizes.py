@@ -197,7 +197,7 @@ class Build:
 
     @property
     def total_bytes(self) -> int:
-        """The size of all tensors. The shards' headers add about 130 bytes for each."""
+        """The size of all tensors. Their headers add about 130 bytes each, and a KV cache's scales 8 a layer."""
         others = sum(map(self.weight_bytes, self.model.architecture.other_shapes))
         tower = self.model.tower_numbers * self.model.plain_bytes
         return round(others + tower + self.model.unforeseen_bytes + sum(map(self.expert_bytes, self.layer_bits)))

@@ -11,6 +11,7 @@ import torch
 from m3q.checkpoint.range_cache import open_within
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import WorkFolder
+from m3q.checkpoint.writer import shard_name
 from m3q.configs.progress import Progress
 from m3q.configs.recipe import PRESETS, Effort, Engine, Preset, TuningRecipe
 from m3q.configs.units import user_path
@@ -23,6 +24,7 @@ from m3q.models.architecture import Architecture
 from m3q.models.model import Model
 from m3q.models.stream import StreamedModel
 from m3q.models.tokenizer import load_tokenizer
+from m3q.quantize.cache_scales import lacks_cache_scales, scaled_layers
 from m3q.quantize.device import choose_device, limited_memory, named_device, require_visible, tuning_dtype
 from m3q.quantize.needs import Needs, stream_names
 from m3q.quantize.output import Output
@@ -49,6 +51,7 @@ class Job:
     packs_tables: bool = False  # whether the head or the embedding may be quantized
     measures_input_scales: bool = False
     rounds_routers: bool = False
+    calibrates_cache: bool = True  # if there is calibration data
 
     @classmethod
     def prepare(cls, output: Output, recipe: TuningRecipe, progress: Progress, **demands: Any) -> "Job":
@@ -73,7 +76,8 @@ class Job:
         )
         progress.say(f"{index.family.title} from {source.name}, on {device}, at effort {job.effort}.")
         if job.streams or recipe.calib:
-            return job._resumed(output, progress) or replace(job, calibration=job._load_calibration(progress))
+            job = job._resumed(output, progress) or replace(job, calibration=job._load_calibration(progress))
+            return job._with_cache_as_begun(output)
         if recipe.samples or recipe.seq_len:
             progress.say("Plain rounding reads no data unless --calib is given, so --samples and --seq-len do nothing.")
         return job
@@ -93,8 +97,14 @@ class Job:
         return self.windows[: self.preset.measured_windows if tunes_itself or self.chooses_widths else 0]
 
     @property
+    def cache_layers(self) -> tuple[int, ...]:
+        """The layers that get scales for an FP8 KV cache."""
+        return scaled_layers(self.architecture) if self.calibrates_cache and self.calibration else ()
+
+    @property
     def streams(self) -> tuple[str, ...]:
-        return stream_names(self.preset, self.engine, self.measures_input_scales or self.rounds_routers)
+        is_watched = self.measures_input_scales or self.rounds_routers or bool(self.cache_layers)
+        return stream_names(self.preset, self.engine, is_watched)
 
     @property
     def needs(self) -> Needs:
@@ -185,6 +195,13 @@ class Job:
             windows, earlier["digest"], sources, earlier["counts"], earlier.get("source_fingerprint", {})
         )
         return replace(self, calibration=data, are_windows_pinned=is_pinned)
+
+    def _with_cache_as_begun(self, output: Output) -> "Job":
+        """An unfinished run whose layers have no scales for the cache goes on without any, and so keeps its layers."""
+        if self.cache_layers and output.work.can_resume(output.with_settings(self.settings, None).identity):
+            first = output.work.staged / shard_name(1 + self.cache_layers[0], 1 + self.architecture.layers)
+            return replace(self, calibrates_cache=not lacks_cache_scales(first))
+        return self
 
     def _load_calibration(self, progress: Progress) -> CalibrationSet:
         return load_calibration(

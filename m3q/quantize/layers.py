@@ -17,6 +17,7 @@ from m3q.models.layer import Dispatch, Expert, Layer, require_finite_output
 from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind, Role
 from m3q.models.stream import StreamedModel
 from m3q.quantize import auto_round, engine
+from m3q.quantize.cache_scales import measure_cache_scales
 from m3q.quantize.device import kernels_for, usable_memory
 from m3q.quantize.engine import Groups, LayerReport, LayerTask
 from m3q.quantize.job import Job
@@ -59,12 +60,16 @@ def quantize_layers(
 
     with store.writer() as later:
         for index in progress.track("Tuning" if job.preset.tuning else "Rounding", range(start, count), count):
-            parts, report = _quantize_layer(job, stream.layer(index), matrices, hidden, store, groups)
+            layer = stream.layer(index)
+            scales = measure_cache_scales(layer, hidden["quantized"]) if index in job.cache_layers else []
+            parts, report = _quantize_layer(job, layer, matrices, hidden, store, groups)
+            if layout and scales:
+                parts |= zip(layout.cache_scales[index], scales, strict=True)
             if names:
                 require_finite_output(hidden["quantized"], index)
             passed_on = {name: store.copy_to_write(tensor) for name, tensor in hidden.items() if index + 1 < count}
             later(commit, index, stream.ranks.gather_tensors(parts), report, passed_on)
-            del parts, passed_on  # the writer frees them while the next layer is tuned
+            del layer, parts, passed_on  # the writer frees them while the next layer is tuned
     return store.ask(lambda work: [work.load_record(_REPORT(index)) for index in range(count)])
 
 

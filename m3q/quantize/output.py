@@ -44,6 +44,7 @@ class OutputLayout:
     description: str
     notes: list[str] = field(default_factory=list)
     quantized: Mapping[Role, Matrix] = field(default_factory=dict)
+    cache_scales: Mapping[int, Sequence[str]] = field(default_factory=dict)  # names by layer: the keys', the values'
 
     @cached_property
     def index(self) -> ModelIndex:

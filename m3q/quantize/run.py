@@ -32,6 +32,7 @@ from m3q.models.served import naming_faults
 from m3q.models.sizes import Blueprint, dense_key, planned_scheme
 from m3q.quantize import pipeline
 from m3q.quantize.budget import Problem, shortfall
+from m3q.quantize.cache_scales import with_cache_scales
 from m3q.quantize.job import Job
 from m3q.quantize.output import Matrix, Output, OutputLayout, Report, shards_by_layer
 from m3q.quantize.pipeline import Costs
@@ -97,6 +98,7 @@ class BudgetTarget:
             if problem.dense_note:
                 self.progress.say(problem.dense_note)
         layout = _layout_of(model, self._staged_plan(), self.job.effort)
+        layout = with_cache_scales(layout, self.job.cache_layers, model.module_name)
         bits = f"{layout.index.expert_bits:.3f} bits, {layout.index.stored_bits:.3f} as stored"
         self.progress.say(f"Plan: experts at {bits}; {size_text(layout.index.total_bytes)} in all.")
         return layout

@@ -76,8 +76,10 @@ def test_transformers_loads_m2_with_one_width_for_all_experts(trained, tmp_path,
     assert_loads_right(runs.convert(packed, tmp_path / "native").folder, trained("m2"), tmp_path)
 
 
-def test_transformers_loads_m2_in_mxfp4(made, tmp_path):
-    assert_loads_right(made("m2", None, "mxfp4", *RTN), made("m2", None), tmp_path)
+@pytest.mark.parametrize("cache", ["bf16", "fp8"])
+def test_transformers_loads_m2_in_mxfp4(trained, tmp_path, cache):
+    flags = *RTN, "--cache", cache, "--samples", 2, "--calib", runs.windows_file(tmp_path)
+    assert_loads_right(runs.convert(trained("m2"), tmp_path / "out", "mxfp4", *flags).folder, trained("m2"), tmp_path)
 
 
 @pytest.mark.parametrize(

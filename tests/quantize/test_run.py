@@ -65,7 +65,7 @@ def test_every_source_tensor_is_packed_under_its_name_or_keeps_its_bytes(trained
         else:
             kept = written.pop(name)
             assert kept.dtype == tensor.dtype and torch.equal(kept, tensor)
-    assert not written
+    assert {name.rpartition(".")[2] for name in written} == {"k_scale", "v_scale"}
     config = run.json("config.json")
     del config["quantization_config"]
     for part in (config, config.get("text_config", {})):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from m3q.errors import InputError
 from m3q.formats.base import Activations
+from m3q.formats.kv_cache import FP8_CACHE
 from m3q.models.index import Method, StoredWeight
 from m3q.models.served import ServedModule
 
@@ -35,11 +36,10 @@ def cache_scheme(section: Mapping[str, Any]) -> dict[str, Any] | None:
     found = next((place[key] for key in CACHE_KEYS for place in places if place.get(key)), None)
     if not found:
         return None
-    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
     if isinstance(found, Mapping):
-        return scheme | dict(found)
+        return FP8_CACHE | dict(found)
     name = str(found).upper()
-    return scheme | {"num_bits": 4 if "FP4" in name else 8, "type": "int" if "INT" in name else "float"}
+    return FP8_CACHE | {"num_bits": 4 if "FP4" in name else 8, "type": "int" if "INT" in name else "float"}
 
 
 def agreed(module: ServedModule, answers: Iterable[Method]) -> list[Method]:

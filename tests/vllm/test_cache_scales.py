@@ -1,0 +1,47 @@
+"""Real vLLM hands an output's calibrated scales to its attention. Each family meets one kind of config."""
+
+import re
+
+import pytest
+import torch
+
+from tests import runs, tiny
+from tests.vllm import engine
+
+pytestmark = pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM needs AVX-512 for an FP8 cache")
+FP8 = "--cache", "fp8"
+
+
+def layer_of(name):
+    return int(re.search(r"layers\.(\d+)", name)[1])
+
+
+def scales_in_use(model):
+    attentions = ((name, module) for name, module in model.named_modules() if hasattr(module, "_k_scale_float"))
+    return {layer_of(name): (each._k_scale_float, each._v_scale_float) for name, each in attentions}
+
+
+@pytest.mark.parametrize(
+    ("family", "widths", "conversion"),
+    [
+        ("m3", (), ()),
+        ("glm4", ("--mix", "layer", "--bits", 4), ("vllm-native", *FP8)),
+        ("m2", None, ("nvfp4",)),
+        ("qwen3", None, ("nvfp4", "--dense-format", "mxfp8", *FP8)),
+        ("granite", None, ("mxfp4", *FP8)),
+    ],
+    ids=["plugin", "packed integers", "modelopt", "mixed modelopt", "compressed-tensors"],
+)
+def test_scales_are_loaded(trained, tmp_path, family, widths, conversion):
+    folder, flags = trained(family), ("--effort", "rtn", "--samples", 2, "--calib", runs.windows_file(tmp_path))
+    if widths is not None:
+        folder = runs.quantize(folder, tmp_path / "packed", *flags, *widths, calibrated=False).folder
+    if conversion:
+        folder = runs.convert(folder, tmp_path / "converted", *conversion, *flags).folder
+    stored = {(layer_of(n), n[-7]): t.item() for n, t in tiny.read(folder).items() if re.search(r"\.[kv]_scale$", n)}
+
+    (found,) = engine.with_vllm(
+        lambda llm: llm.apply_model(scales_in_use), folder, plugin=not conversion, kv_cache_dtype="fp8"
+    )
+    assert stored and 1 not in stored.values()
+    assert found == {layer: (stored.get((layer, "k"), 1), stored.get((layer, "v"), 1)) for layer in found}
