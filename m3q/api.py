@@ -60,19 +60,37 @@ def quantize(
     source: Place, *, output: Place | None = None, overwrite: bool = False, progress: Progress = QUIET, **settings: Any
 ) -> Result:
     """Under torchrun every rank calls it, and all but rank 0 get an empty result."""
+    if isinstance(settings.get("bits"), list | tuple):
+        return _quantize_several(source, output, overwrite, progress, settings)
     recipe, started = settings_of(Recipe, settings), time.monotonic()
     from m3q.quantize.run import quantize as run
 
     if is_follower():
         return _follow(recipe.own_device)
     folder, manifest = run(str(source), recipe, _path(output), overwrite=overwrite, progress=progress)
-    return _written(folder, manifest, started, f"m3q convert {shlex.quote(str(folder))} --target vllm-native")
+    return _quantized(folder, manifest, time.monotonic() - started)
+
+
+def _quantize_several(
+    source: Place, output: Place | None, overwrite: bool, progress: Progress, given: Result
+) -> Result:
+    recipes, started = [settings_of(Recipe, given | {"bits": bits}) for bits in given["bits"]], time.monotonic()
+    if not recipes or any(recipe.bits is None for recipe in recipes):
+        raise InputError(f"--bits is {given['bits']!r:.80}. Give one number or more.")
+    from m3q.quantize.several import quantize_several as run
+
+    if is_follower():
+        return _follow(recipes[0].own_device)
+    made = run(str(source), recipes, _path(output), overwrite=overwrite, progress=progress)
+    return {"outputs": [_quantized(*each) for each in made], "seconds": time.monotonic() - started}
 
 
 def rehearse(
     source: Place, *, output: Place | None = None, overwrite: bool = False, progress: Progress = QUIET, **settings: Any
 ) -> Result:
     """`m3q quantize --rehearse`."""
+    if isinstance(settings.get("bits"), list | tuple):
+        raise InputError("--rehearse forecasts one output. Give --bits one number, such as the largest.")
     recipe = settings_of(Recipe, settings)
     if torchrun_place():
         raise InputError("--rehearse works on one machine. Run it without torchrun, with --devices.")
@@ -100,8 +118,8 @@ def convert(
     if is_follower():
         return _follow(conversion.own_device)
     folder, manifest = run(str(checkpoint), conversion, _path(output), overwrite=overwrite, progress=progress)
-    record = manifest.conversion or {}
-    result = _written(folder, manifest, started, card.serve_command(str(folder), serve_flags_of(folder, manifest)))
+    record, serve = manifest.conversion or {}, card.serve_command(str(folder), serve_flags_of(folder, manifest))
+    result = _written(folder, manifest, time.monotonic() - started, serve)
     result |= {key: record[key] for key in ("quant_method", "description", "needs_plugin", "notes")}
     for key in ("routing_choices", "routing_changed"):
         if counts := [layer[key] for layer in manifest.layers.values() if key in layer]:
@@ -177,8 +195,12 @@ def _as_json(result: Result) -> Result:
     return json.loads(json.dumps(result))
 
 
-def _written(folder: Path, manifest: Manifest, started: float, next_command: str) -> Result:
+def _quantized(folder: Path, manifest: Manifest, seconds: float) -> Result:
+    return _written(folder, manifest, seconds, f"m3q convert {shlex.quote(str(folder))} --target vllm-native")
+
+
+def _written(folder: Path, manifest: Manifest, seconds: float, next_command: str) -> Result:
     sizes = {key: getattr(manifest, key) for key in ("expert_bits", "stored_bits", "total_bytes")}
     sizes["widths"] = {str(bits): share for bits, share in manifest.bit_width_shares().items()}
-    more = {"unreached_experts": manifest.unreached_experts(), "seconds": time.monotonic() - started}
+    more = {"unreached_experts": manifest.unreached_experts(), "seconds": seconds}
     return {"output": str(folder), **sizes, **more, "next": next_command}

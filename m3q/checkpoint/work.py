@@ -77,10 +77,10 @@ class WorkFolder(Store):
                     if not existed and not any(output.iterdir()):
                         output.rmdir()
 
-    def locate(self, name: str) -> Source:
-        """Resolve the source. A hub id is pinned to the revision that an unfinished run here began with."""
+    def locate(self, name: str, revision: str | None = None) -> Source:
+        """Resolve the source. A hub id is pinned to the revision of an unfinished run here, or else to `revision`."""
         earlier = self.load_record(_REVISIONS)["sources"] if self.has(_REVISIONS) else {}
-        source = Source.locate(name, earlier.get(name))
+        source = Source.locate(name, earlier.get(name) or revision)
         self._revisions[name] = source.revision
         return source
 

@@ -1,5 +1,6 @@
 """`m3q quantize`: its flags and its summary."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +12,20 @@ from m3q.cli.summary import experts_line, note_lines, size_lines
 from m3q.cli.terminal import Outcome, Terminal, conclude
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.recipe import Engine, Recipe
-from m3q.configs.units import duration_text, size_text
+from m3q.configs.units import duration_text, parse_bits, size_text
 
 
 def quantize(
     source: options.SourceName = None,
-    bits: options.Bits = None,
+    bits: Annotated[
+        str | None,
+        Option(
+            metavar="BITS[,BITS...]",
+            help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8 for int. Several, as in "
+            "2.5,3.2,4, give an output each from one measurement.",
+            rich_help_panel="Budget",
+        ),
+    ] = None,
     size: options.Size = None,
     gpus: options.GpusFlag = None,
     context: options.Context = None,
@@ -30,7 +39,10 @@ def quantize(
     group_size: options.GroupSize = None,
     mix: options.MixFlag = None,
     plan: options.PlanFlag = None,
-    output: Annotated[Path | None, Option("-o", "--output", help="Output folder.", show_default="NAME-BITSbit")] = None,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", help="Output folder; with several --bits, their parent.", show_default="NAME-BITSbit"),
+    ] = None,
     calib: options.Calib = None,
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,
@@ -54,6 +66,7 @@ def quantize(
     settings = options.flags_for(Recipe, locals())
 
     def work(terminal: Terminal) -> Outcome | None:
+        settings["bits"] = None if bits is None else parse_bits(bits, "--bits")
         run = api.rehearse if rehearse else api.quantize
         name = options.given_or_demo(source, terminal)
         found = run(name, output=output, overwrite=overwrite, progress=terminal, **settings)
@@ -63,14 +76,18 @@ def quantize(
 
 
 def _summary(found: dict[str, Any]) -> list[str]:
+    outputs = found.get("outputs", [found])
+    lines = [line for each in outputs for line in _output_lines(each)]
+    if "outputs" not in found:
+        return [*lines, f"Next: {found['next']}", "(Or `m3q serve` it as it is, with m3q installed beside vLLM.)"]
+    compare = shlex.join(["m3q", "eval", *(each["output"] for each in outputs), "--tasks", "kl"])
+    return [*lines, f"Next: {compare}", "(That compares them. Then `m3q convert` or `m3q serve` the one you choose.)"]
+
+
+def _output_lines(found: dict[str, Any]) -> list[str]:
     manifest = Manifest.load(Path(found["output"], MANIFEST_FILE))
-    return [
-        f"Finished {found['output']} in {duration_text(found['seconds'])}.",
-        *size_lines(manifest),
-        *note_lines(manifest),
-        f"Next: {found['next']}",
-        "(Or `m3q serve` it as it is, with m3q installed beside vLLM.)",
-    ]
+    heading = f"Finished {found['output']} in {duration_text(found['seconds'])}."
+    return [heading, *size_lines(manifest), *note_lines(manifest)]
 
 
 def _forecast(found: dict[str, Any]) -> list[str]:

@@ -35,6 +35,20 @@ def parse_size(text: str, flag: str) -> int:
     return count
 
 
+def parse_bits(text: str, flag: str) -> float | list[float]:
+    """Read one mean width, or several with commas between them."""
+    try:
+        found = [float(word) for word in text.split(",")]
+    except ValueError:
+        raise InputError(f"{flag} is {text!r:.80}. Give a number such as 3.2, or several such as 2.5,3.2,4.") from None
+    # In much of the world 3,2 is 3.2, and 2,5,3,2 two numbers. A list that is surely one has a point, or rises twice.
+    if re.search(r"\d,\d", text) and "." not in text and not (found[2:] and found == sorted(set(found))):
+        each = ",".join(map(str, found))
+        one = f"{text.replace(',', '.')} for one size" if not found[2:] else "decimals with a point"
+        raise InputError(f"{flag} is {text!r:.80}, and a comma there may be a decimal one. Write {one}, or {each:.80}.")
+    return found if found[1:] else found[0]
+
+
 def size_text(count: float, *, up: bool = False) -> str:
     """Decimal units, as disks and model hubs use."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

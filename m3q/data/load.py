@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections import Counter
@@ -179,14 +180,17 @@ def _named_samples(
 
 def _default_samples(request: Request, counts: Counter[str], say: Callable[[str], None]) -> list[Sample]:
     say("Calibration: fetching the default mix of datasets.")
-    samples, failed = _dataset_samples(DEFAULT_MIX, request, counts)
-    lacks_most = 2 * sum(dataset.weight for dataset in failed) > sum(dataset.weight for dataset in DEFAULT_MIX)
+    half = sum(dataset.weight for dataset in DEFAULT_MIX) / 2
+    needs_half = request.count * request.length > corpus.WRITTEN_TOKENS
+    samples, failed = _dataset_samples(DEFAULT_MIX, request, counts, half if needs_half else math.inf)
+    lacks_most = sum(dataset.weight for dataset in failed) > half
     reason = Counter(failed.values()).most_common(1)[0][0] if failed else ""
-    if lacks_most and request.count * request.length > corpus.WRITTEN_TOKENS:
+    if lacks_most and needs_half:
         raise InputError(
-            f"{'Most of the' if samples else 'The'} default calibration datasets are out of reach ({reason}), and the "
-            f"built-in corpus is too small for {request.count} × {request.length} tokens. Restore access to the hub, "
-            f"or give your own data with --calib. To use that corpus all the same, give --calib {BUILTIN}."
+            f"{'The' if len(failed) == len(DEFAULT_MIX) else 'Most of the'} default calibration datasets are out of "
+            f"reach ({reason}), and the built-in corpus is too small for {request.count} × {request.length} tokens. "
+            "Give text or chats like those that the model will see, as in --calib chats.jsonl, or restore access to "
+            f"the hub. To use that corpus all the same, give --calib {BUILTIN}."
         )
     if not samples:
         say(f"Calibration: using the built-in corpus, as the default datasets are out of reach ({reason}).")
@@ -200,21 +204,22 @@ def _default_samples(request: Request, counts: Counter[str], say: Callable[[str]
 
 
 def _dataset_samples(
-    datasets: Sequence[Dataset], request: Request, counts: Counter[str]
+    datasets: Sequence[Dataset], request: Request, counts: Counter[str], may_lack: float = math.inf
 ) -> tuple[list[Sample], dict[Dataset, str]]:
-    samples, failed = [], {}
+    """Also returns why the others failed. It fetches no more once those weigh over `may_lack`."""
     refusals = hub.refusals({dataset.name for dataset in datasets})
+    samples, failed = [], {dataset: reason for dataset in datasets if (reason := refusals[dataset.name])}
     for dataset in datasets:
+        if dataset in failed or sum(each.weight for each in failed) > may_lack:
+            continue
         try:
-            if refusals[dataset.name]:
-                raise DatasetError(refusals[dataset.name])
             sample = draw(str(dataset), [_first_rows(dataset, request)], request, counts)
             if not sample.row_count:
                 raise DatasetError("it is empty")
             samples.append(replace(sample, weight=dataset.weight))
         except (DatasetError, InputError) as error:
             failed[dataset] = str(error).rstrip(".")
-    return samples, failed
+    return samples, {dataset: failed[dataset] for dataset in datasets if dataset in failed}
 
 
 def _first_rows(dataset: Dataset, request: Request) -> Iterator[Row | None]:

@@ -54,8 +54,15 @@ class Job:
     calibrates_cache: bool = True  # if there is calibration data
 
     @classmethod
-    def prepare(cls, output: Output, recipe: TuningRecipe, progress: Progress, **demands: Any) -> "Job":
-        """Choose the device and load the calibration data. `demands` are the fields from `engine` on."""
+    def prepare(
+        cls,
+        output: Output,
+        recipe: TuningRecipe,
+        progress: Progress,
+        drawn: CalibrationSet | None = None,
+        **demands: Any,
+    ) -> "Job":
+        """Choose the device, and load the windows unless they are `drawn`. `demands` are fields from `engine` on."""
         source, index, work = output.source, output.index, output.work
         if not index.architecture.moe_layers:
             raise InputError("config.json describes no layer with experts, so there is nothing to quantize.")
@@ -76,7 +83,7 @@ class Job:
         )
         progress.say(f"{index.family.title} from {source.name}, on {device}, at effort {job.effort}.")
         if job.streams or recipe.calib:
-            job = job._resumed(output, progress) or replace(job, calibration=job._load_calibration(progress))
+            job = job._resumed(output, progress) or replace(job, calibration=drawn or job._load_calibration(progress))
             return job._with_cache_as_begun(output)
         if recipe.samples or recipe.seq_len:
             progress.say("Plain rounding reads no data unless --calib is given, so --samples and --seq-len do nothing.")

@@ -97,11 +97,13 @@ class Output:
     def begin(self, own_files: Iterable[str]) -> None:
         """Start or resume. Side files are copied now, so that a fault in one shows before the long work."""
         self._require_as_written({}, shards=False)
-        side_files = self.side_files.current()
-        new = dict.fromkeys([CONFIG_FILE, INDEX_FILE, CARD_FILE, *own_files]) | side_files.checksums()
-        require_replaceable(self.work.output, new)
+        self.require_replaceable(own_files)
         self.work.begin(self.identity)
-        self.work.stage_side_files(side_files)
+        self.work.stage_side_files(self.side_files.current())
+
+    def require_replaceable(self, own_files: Iterable[str]) -> None:
+        new = dict.fromkeys([CONFIG_FILE, INDEX_FILE, CARD_FILE, *own_files]) | self.side_files.current().checksums()
+        require_replaceable(self.work.output, new)
 
     def confirm_source(self) -> None:
         """Keep the source's checksums, and hold its shards against its own manifest."""

@@ -51,7 +51,15 @@ class Target(Protocol):
     def publish(self, layout: OutputLayout, costs: Costs, reports: list[Report]) -> Manifest: ...
 
 
-def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite: bool, progress: Progress) -> Manifest:
+def run(
+    job: Job,
+    target: Target,
+    output: Output,
+    ranks: ProcessGroup,
+    overwrite: bool,
+    progress: Progress,
+    after_measuring: Callable[[], None] = lambda: None,
+) -> Manifest:
     """Make the target on rank 0, or go on with it. `ranks` come from `leading`."""
     if finished := output.work.check_resume(output.identity, overwrite, progress):
         return finished
@@ -68,6 +76,7 @@ def run(job: Job, target: Target, output: Output, ranks: ProcessGroup, overwrite
             if len(job.measured_windows):  # the source has been read twice by now
                 output.confirm_source()
                 cache.keep(reserved_bytes=job.needs.disk(target.total_bytes, 0))
+            after_measuring()
             layout = target.layout(stream.model, costs)
             if job.packs_tables and not output.work.has_shard(layout.shards[0]):
                 stream.model.expect([None], experts=())

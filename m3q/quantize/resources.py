@@ -16,8 +16,9 @@ from m3q.quantize.output import Output
 from m3q.quantize.sensitivity import is_measured
 
 
-def require_room(job: Job, output_bytes: int, output: Output, progress: Progress) -> None:
-    _require_disk(job, output_bytes, output, progress)
+def require_room(job: Job, output_bytes: int, output: Output, progress: Progress, reserved_bytes: int = 0) -> None:
+    """`reserved_bytes` of the output's disk will be taken before this run starts."""
+    _require_disk(job, output_bytes, output, progress, reserved_bytes)
     is_gpu, cap = job.device.type == "cuda", job.recipe.max_memory
     working, host = job.needs.working(1), job.needs.host(output_bytes, is_gpu)
     free = psutil.virtual_memory().available
@@ -32,7 +33,7 @@ def require_room(job: Job, output_bytes: int, output: Output, progress: Progress
             )
 
 
-def _require_disk(job: Job, output_bytes: int, output: Output, progress: Progress) -> None:
+def _require_disk(job: Job, output_bytes: int, output: Output, progress: Progress, reserved_bytes: int) -> None:
     source, max_disk, work, index = job.source, job.recipe.max_disk, output.work, output.index
     if source.revision:
         clear_leftovers(source)
@@ -44,7 +45,7 @@ def _require_disk(job: Job, output_bytes: int, output: Output, progress: Progres
     peak = job.needs.disk(output_bytes, job.measured_windows.numel(), has_measured)
     download = min(source.missing_bytes(), max_disk or sys.maxsize)
     try:
-        require_disk([(work.output, max(peak - work.used_bytes(), 0)), (source.folder, download)])
+        require_disk([(work.output, reserved_bytes + max(peak - work.used_bytes(), 0)), (source.folder, download)])
     except InputError as error:
         way_out = f" {size_text(download)} is the source's: --max-disk limits that." if download else ""
         raise InputError(f"{error}{way_out}") from error

@@ -21,6 +21,7 @@ from m3q.configs.quantization import AUTO_ROUND, MIXED, transformers_reads, with
 from m3q.configs.recipe import Effort, Recipe
 from m3q.configs.stored import digest
 from m3q.configs.units import size_text
+from m3q.data import CalibrationSet
 from m3q.errors import InputError
 from m3q.formats.table import PLAIN, format_named
 from m3q.models.dialects.auto_round import auto_round_config
@@ -58,9 +59,11 @@ class BudgetTarget:
     own_files = (PLAN_FILE, MEASUREMENT_FILE)
 
     @classmethod
-    def prepare(cls, source: Source, recipe: Recipe, work: WorkFolder, progress: Progress) -> "BudgetTarget":
+    def prepare(
+        cls, source: Source, recipe: Recipe, work: WorkFolder, progress: Progress, drawn: CalibrationSet | None = None
+    ) -> "BudgetTarget":
         """Check the budget and the headers before the calibration data, which may take minutes to fetch."""
-        problem = _fitting(Problem.of(read_config(source.folder), recipe))
+        problem = fitting_problem(source, recipe)
         index = _sound_index(source, progress)
         output = Output.of(work, source, index, holder=source)
         problem = _fitting(_as_begun(replace(problem, model=Blueprint.indexed(index)), output))
@@ -74,6 +77,7 @@ class BudgetTarget:
             output,
             recipe,
             progress,
+            drawn,
             engine=recipe.engine,
             costed_scheme=scheme,
             dense_group_size=problem.group_size if has_whole_groups else None,
@@ -152,6 +156,11 @@ def _as_begun(problem: Problem, output: Output) -> Problem:
     if earlier.gpus and not earlier.budget.bits and bits and earlier.fits(earlier.at(bits)):
         earlier = replace(earlier, budget=replace(earlier.budget, bits=bits))
     return earlier if output.work.agrees_with(output.with_settings(_settings(earlier), None).identity) else problem
+
+
+def fitting_problem(source: Source, recipe: Recipe) -> Problem:
+    """Refuse a budget that the config alone shows to be impossible."""
+    return _fitting(Problem.of(read_config(source.folder), recipe))
 
 
 def _fitting(problem: Problem) -> Problem:

@@ -51,6 +51,16 @@ class SensitivityCache:
                 if not store.has(name):
                     _copy(name, work, store, has_room)
 
+    def give_to(self, other: "SensitivityCache") -> None:
+        """Copy this run's results straight to another run, if it would measure the same."""
+        jobs = self._job, other._job
+        if self.folder != other.folder or len({(job.costed_scheme, job.dense_group_size) for job in jobs}) > 1:
+            return
+        work, heir = self._output.work, other._output.work
+        for name in self._entries() if len(self._job.measured_windows) else ():
+            if work.has(name) and not heir.has(name):
+                _copy(name, work, heir, may_take_space=True)
+
     def _entries(self) -> dict[str, Store]:
         """Where each result is kept. The output Hessians serve any format, and the costs only their own."""
         architecture, scheme = self._job.architecture, self._job.costed_scheme

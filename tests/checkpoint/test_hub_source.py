@@ -198,3 +198,10 @@ def test_what_a_killed_run_left_is_cleared_before_the_disk_is_judged(hub, traine
     left.touch()
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0 if left.exists() else 10**9))
     runs.quantize(REPO, tmp_path / "out", "--effort", "rtn", "--max-disk", "2MB", calibrated=False)
+
+
+def test_run_without_its_datasets_says_what_to_give_before_any_weights_come(hub, trained, tmp_path):
+    hub.publish(trained("m3"))
+    run = runs.quantize(REPO, tmp_path / "out", "--effort", "standard", calibrated=False, status=2)
+    assert "--calib chats.jsonl" in run.stderr and "--calib builtin" in run.stderr
+    assert not cached_shards(tmp_path) and not (tmp_path / "out").exists()

@@ -134,6 +134,7 @@ def test_mix_streams_by_weight_and_goes_on_without_failed_sets(load, said, jsonl
 
     monkeypatch.setattr("m3q.data.load.DEFAULT_MIX", (mix[1], Dataset("gated/d", weight=2)))
     assert set(load(samples=32).sources) == {"acme/b:validation", "built-in corpus"}
+    monkeypatch.setattr("m3q.data.hub.records", lambda _: pytest.fail("a run that will be refused fetched data"))
     with pytest.raises(InputError, match=r"Most of the default calibration datasets are out of reach .*HTTP 403"):
         load(samples=128, seq_len=2048)
 
