@@ -91,7 +91,7 @@ def _rehearse(target: BudgetTarget, scratch: Path, progress: Progress) -> dict[s
 
 def _recipe_for_excerpt(target: BudgetTarget, layers: int, scratch: Path) -> Recipe:
     """The same windows and widths. A size or a set of GPUs would allow the excerpt far more bits."""
-    problem, changes = target.problem, dict[str, Any](size=None, gpus=None, context=None, concurrency=1)
+    problem, changes = target.problem, dict[str, Any](size=None, gpus=None, context=None, concurrency=1, draft=False)
     changes |= {
         "bits": problem.bits,
         "format": problem.format,

@@ -23,6 +23,8 @@ from m3q.errors import InputError
 from m3q.formats.base import TensorSpec
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DRAFT_FOLDER = "dspark"
+_DESCRIPTIONS = [CONFIG_FILE, MODELOPT_FILE, MANIFEST_FILE, MEASUREMENT_FILE, f"{DRAFT_FOLDER}/{CONFIG_FILE}"]
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FOREIGN = [f"*{end}" for end in FOREIGN_WEIGHTS]
 _MENDABLE = (".jinja", "chat_template.json", "generation_config.json", "tokenizer_config.json")
@@ -51,7 +53,7 @@ class Source:
         hub_id = _HUB_ID.fullmatch(text)
         if not hub_id:
             raise InputError(f"{text}: no such folder, and it is not a hub id such as MiniMaxAI/MiniMax-M3.")
-        wanted = [CONFIG_FILE, MODELOPT_FILE, MANIFEST_FILE, MEASUREMENT_FILE] if only_descriptions else None
+        wanted = _DESCRIPTIONS if only_descriptions else None
         folder = hub.snapshot(
             hub_id["repo"], pinned_revision or hub_id["revision"], [*_FOREIGN, "*.safetensors"], wanted
         )

@@ -10,7 +10,6 @@ from typer import Argument, Option
 
 from m3q.cli.terminal import Terminal
 from m3q.configs.budget import DEFAULT_CONTEXT, DEFAULT_DENSE_BITS, DEFAULT_GROUP_SIZE, Cache, Mix
-from m3q.configs.gpus import DEFAULT_UTILIZATION
 from m3q.configs.manifest import latest_output
 from m3q.configs.plan import DEFAULT_FORMAT
 from m3q.configs.recipe import DEMO_MODEL, Effort
@@ -65,9 +64,10 @@ CacheFlag = Annotated[Cache | None, _serving(help="The type of the KV cache.", s
 IndexerCache = Annotated[Cache | None, _serving(help="The type of M3's indexer cache.", show_default="as --cache")]
 Utilization = Annotated[
     float | None,
-    _serving(help="The share of each GPU's memory that vLLM may use.", show_default=str(DEFAULT_UTILIZATION)),
+    _serving(help="The share of each GPU's memory that vLLM may use.", show_default="all but 2 GiB"),
 ]
 Vision = Annotated[bool, _serving("--vision", help="Leave room for M3's vision tower.")]
+Draft = Annotated[bool, _serving("--draft", help="Leave room for M3.1-Flash's draft model, and serve with it.")]
 FormatFlag = Annotated[
     str | None, _formats(help="The number format of the routed experts.", show_default=DEFAULT_FORMAT)
 ]

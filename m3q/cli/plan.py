@@ -25,6 +25,7 @@ _SHARES = {
     "weights": "Weights",
     "kv_cache": "KV cache",
     "indexer_cache": "Indexer",
+    "draft": "Draft",
     "headroom": "Headroom",
     "spare": "Spare",
 }
@@ -41,6 +42,7 @@ def plan(
     indexer_cache: options.IndexerCache = None,
     utilization: options.Utilization = None,
     vision: options.Vision = False,
+    draft: options.Draft = False,
     format: options.FormatFlag = None,
     dense_bits: options.DenseBits = None,
     group_size: options.GroupSize = None,
@@ -133,14 +135,13 @@ def _dense_widths(formats: dict[str, Any]) -> list[str]:
 
 
 def _memory(rows: dict[str, Any], gpus: dict[str, Any]) -> list[str]:
-    table = [["", *_SHARES.values(), "Cache tokens"]]
+    keys = [key for key in _SHARES if key == "spare" or any(it["each_gpu"][f"{key}_bytes"] for it in rows.values())]
+    table = [["", *map(_SHARES.__getitem__, keys), "Cache tokens"]]
     for name, each in rows.items():
         share = each["each_gpu"]
-        table.append([name, *(_gib(share[f"{key}_bytes"]) for key in _SHARES), f"{share['cache_tokens']:,}"])
-    return [
-        *table_lines(table, left=1),
-        f"  Estimates for each GPU, in GiB of its {_gib(gpus['each_bytes'])}.",
-    ]
+        table.append([name, *(_gib(share[f"{key}_bytes"]) for key in keys), f"{share['cache_tokens']:,}"])
+    usable, whole = _gib(gpus["usable_bytes"]), _gib(gpus["each_bytes"])
+    return [*table_lines(table, left=1), f"  Estimates for each GPU, in GiB. vLLM can use {usable} of its {whole}."]
 
 
 def _choice(plan: dict[str, Any], formats: dict[str, Any]) -> list[str]:

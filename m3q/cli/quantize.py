@@ -34,6 +34,7 @@ def quantize(
     indexer_cache: options.IndexerCache = None,
     utilization: options.Utilization = None,
     vision: options.Vision = False,
+    draft: options.Draft = False,
     format: options.FormatFlag = None,
     dense_bits: options.DenseBits = None,
     group_size: options.GroupSize = None,

@@ -30,6 +30,10 @@ def serve(
         Option(help="How many GPUs to use, or which: 2x96GB.", show_default="all here, or else the budget's"),
     ] = None,
     cache: Annotated[Cache, Option(help="For the KV and indexer caches. auto is the budget's, or bf16.")] = Cache.AUTO,
+    draft: Annotated[
+        bool | None,
+        Option("--draft/--no-draft", help="Speculate with M3.1-Flash's draft model.", show_default="the budget's"),
+    ] = None,
     bits: Annotated[float | None, Option(help="Round an unquantized or FP8 checkpoint on load, to this mean.")] = None,
     plan: Annotated[Path | None, Option(help="The same, with the widths of this plan file.")] = None,
     dense_bits: Annotated[int | None, Option(help="With --bits: as in quantize.")] = None,

@@ -37,6 +37,7 @@ class ServingBudget(Settings):
         StrictFloat | None, Field(gt=0, le=1, description="Give a share of the GPUs' memory, such as 0.95.")
     ] = None
     vision: bool = False
+    draft: bool = False  # whether the checkpoint's draft model is served too
 
     def __post_init__(self) -> None:
         if Cache.AUTO in self.caches:
@@ -69,7 +70,8 @@ class ServingBudget(Settings):
 
     def to_json(self) -> dict[str, Any]:
         settled = {"concurrency": self.concurrency or 1, "cache": self.caches[0].value}
-        return asdict(ServingBudget(**self.given)) | settled
+        stored = asdict(ServingBudget(**self.given)) | settled
+        return {name: value for name, value in stored.items() if value or name != "draft"}  # 0.1.0 stored none
 
     def require_usable_caches(self, gpus: Gpus) -> None:
         if Cache.FP8 in self.caches and not gpus.has_fp8:
@@ -92,6 +94,7 @@ def has_fp8_cache(serving: Any) -> bool:
 class ServeSettings(Settings):
     gpus: Text | None = None
     cache: Cache = Cache.AUTO  # the budget's
+    draft: bool | None = None  # the same
     bits: StrictFloat | None = None
     plan: UserPath | None = None
     dense_bits: int | None = None

@@ -1,5 +1,6 @@
 """The GPUs that a model is to be served on."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,7 +8,10 @@ from typing import NamedTuple
 from m3q.errors import InputError
 
 GIB = 2**30
-DEFAULT_UTILIZATION = 0.95
+# vLLM measures what is free after its warm-up, and gives the cache all of it but 1 GiB. CUDA and NCCL are assumed to
+# take as much again before that.
+RESERVED_BYTES = 2 * GIB
+_LEAST_UTILIZATION = 0.95  # the flag is only a cap. On a small card vLLM's own margin binds first.
 _SPARK_UTILIZATION = 0.9  # its operating system lives in the same memory
 _REPORTED_SHARE = 0.985  # of a card's label, which is in GiB whatever it says
 _FIRST_WITH_FP8, _SPARK = 8.9, 12.1
@@ -74,7 +78,18 @@ class Gpus:
 
     @property
     def default_utilization(self) -> float:
-        return _SPARK_UTILIZATION if self.compute_capability == _SPARK else DEFAULT_UTILIZATION
+        """The share that vLLM 0.35 and later take unasked. Earlier releases take less unless they are told."""
+        if self.compute_capability == _SPARK:
+            return _SPARK_UTILIZATION
+        return max(math.floor(1000 * (1 - RESERVED_BYTES / (self.each_bytes or 1))) / 1000, _LEAST_UTILIZATION)
+
+    def usable_bytes(self, utilization: float | None = None) -> float | None:
+        """The memory of each GPU that is left for the model and its work. A given share is taken at its word."""
+        if self.each_bytes is None:
+            return None
+        if utilization:
+            return utilization * self.each_bytes
+        return min(self.default_utilization * self.each_bytes, self.each_bytes - RESERVED_BYTES)
 
     @property
     def spelled_out(self) -> str:

@@ -113,7 +113,7 @@ class Plan:
         """Read one that m3q wrote. `plan_file.py` reads those that users may have edited."""
         found = PLAN_FORMAT.read(path)
         layers = {int(n): LayerWidths(tuple(it["gate_up"]), tuple(it["down"])) for n, it in found["layers"].items()}
-        pins = {}
+        pins: dict[DenseKey, int] = {}
         for pin in found["pins"]:
             numbers = pin["layers"] if isinstance(pin.get("layers"), list) else [pin.get("layers")]
             pins |= dict.fromkeys(product(FUSED_GROUPS.get(pin["role"], [pin["role"]]), numbers), pin["bits"])

@@ -13,6 +13,7 @@ from m3q.configs.plan_file import PlanFile
 from m3q.configs.quantization import MIXED
 from m3q.errors import InputError
 from m3q.loaders.served_model import SETTINGS_KEY, ServedModel, plan_from, servable_index
+from m3q.models.draft import Draft
 from m3q.models.index import ModelIndex
 from m3q.models.memory import serving_gpus
 from m3q.models.serve_options import Served, serve_options
@@ -21,8 +22,9 @@ from m3q.quantize.budget import expert_formats
 
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size"}
 _SHORT_FLAGS |= {"-ep": "--enable-expert-parallel", "-q": "--quantization", "-ac": "--attention-config"}
-_SHORT_FLAGS |= {"-n": "--nnodes"}
+_SHORT_FLAGS |= {"-n": "--nnodes", "-sc": "--speculative-config"}
 _PARALLEL_SIZES = {"--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"}
+_OWN_DRAFT = {"--speculative-config", "--speculative-config.method", "--spec-method"}
 _BEYOND_THE_ESTIMATE = {"--cpu-offload-gb", "--data-parallel-size", "--kv-cache-memory-bytes"}
 
 
@@ -32,6 +34,8 @@ def serve_command(name: str, settings: ServeSettings) -> tuple[list[str], list[s
     index = ModelIndex.open(source)
     index = servable_index(name, index.config, index.specs)
     served, budget = Served.of(index), _budget(source, index, settings, given)
+    if budget.draft:
+        served = replace(served, draft=Draft.beside(source.folder, index.architecture, "give --no-draft"))
     if rounding := settings.rounding:
         if any(flag.startswith("--additional-config") for flag in given):
             raise InputError(
@@ -49,8 +53,9 @@ def serve_command(name: str, settings: ServeSettings) -> tuple[list[str], list[s
     if source.revision:
         options.append(("--revision", source.revision))
     replaced = _replaced_flags(given)
-    kept = (option for option in options if not {_flag(option[0]), option[0].partition(".")[0]} & replaced)
-    return ["vllm", "serve", source.name, *(word for option in kept for word in option), *settings.vllm_args], notes
+    kept = [option for option in options if not {_flag(option[0]), option[0].partition(".")[0]} & replaced]
+    words = [word for flag, *value in kept for word in (_as_spelled(flag, settings.vllm_args), *value)]
+    return ["vllm", "serve", source.name, *words, *settings.vllm_args], notes
 
 
 def _budget(source: Source, index: ModelIndex, settings: ServeSettings, given: Mapping[str, str]) -> ServingBudget:
@@ -62,6 +67,10 @@ def _budget(source: Source, index: ModelIndex, settings: ServeSettings, given: M
         budget = ServingBudget.stored(manifest and manifest.serving, str(source.folder / MANIFEST_FILE))
     if settings.cache is not Cache.AUTO:
         budget = replace(budget, cache=settings.cache, indexer_cache=settings.cache)
+    if settings.draft is not None:
+        budget = replace(budget, draft=settings.draft)
+    if given.keys() & _OWN_DRAFT:
+        budget = replace(budget, draft=False)
     if dtype := given.get("--kv-cache-dtype"):
         budget = replace(budget, cache=Cache.FP8 if "fp8" in dtype else Cache.BF16, indexer_cache=budget.caches[1])
     if share := given.get("--gpu-memory-utilization"):
@@ -99,6 +108,13 @@ def _given_options(passed: Sequence[str]) -> dict[str, str]:
     """Map each flag of the user's to the word that follows it."""
     pairs = zip(passed, [*passed[1:], ""], strict=False)
     return {_flag(word): word.partition("=")[2] or after for word, after in pairs if word.startswith("-")}
+
+
+def _as_spelled(flag: str, passed: Sequence[str]) -> str:
+    """Take the user's short name for a dotted option. vLLM merges its fields only if they are all spelled alike."""
+    name, dot, field = flag.partition(".")
+    shorts = (word.partition(".")[0] for word in passed if "." in word)
+    return next((short for short in shorts if dot and _SHORT_FLAGS.get(short) == name), name) + dot + field
 
 
 def _flag(word: str) -> str:

@@ -10,15 +10,17 @@ from m3q.configs.budget import Cache
 from m3q.configs.gpus import GIB, Gpus, published_bandwidth
 from m3q.errors import InputError
 from m3q.formats.table import PLAIN
+from m3q.models.draft import Draft
 from m3q.models.roles import DOWN, Kind, Role
 from m3q.models.sizes import Build
 
 _KERNEL_STEP = 128
 _GPU_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 BATCHED_TOKENS = 2048  # the serve command sets it, since the activations grow with it
-# CUDA, NCCL and activations, as they are implied by the figures of the published 3.2-bit M3 in eager mode.
+_BATCHES_IN_FLIGHT = 2
+# Activations and workspaces, as they are implied by the figures of the published 3.2-bit M3 in eager mode.
 EAGER_OVERHEAD = 1.25 * GIB
-_GRAPHS, _TOWER_ACTIVATIONS = 1.0 * GIB, 1.5 * GIB  # assumed
+_GRAPHS, _TOWER_ACTIVATIONS, _DRAFT_ACTIVATIONS = 1.0 * GIB, 1.5 * GIB, 0.5 * GIB  # assumed
 _NUMBER_BYTES = {Cache.BF16: 2, Cache.FP8: 1}
 _DEFAULT_BLOCK = 64
 _LONGEST_COUNT = 3  # digits: 4090 is a card
@@ -83,6 +85,7 @@ class Load:
     concurrency: int
     caches: tuple[Cache, Cache]
     vision: bool
+    draft: Draft | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class GpuMemory:
     weights_bytes: int
     kv_cache_bytes: int
     indexer_cache_bytes: int
+    draft_bytes: int  # its weights, its cache and its activations
     headroom_bytes: int
     spare_bytes: int  # negative if it does not fit
     cache_tokens: int  # with the spare bytes used too
@@ -116,14 +120,34 @@ def stage_shares(build: Build, layout: Layout, load: Load, usable_bytes: float) 
     block = architecture.indexer.block_size if architecture.indexer else _DEFAULT_BLOCK
     tokens = (load.concurrency * -(-load.context // block) + 1) * block  # vLLM keeps one block empty
     has_tower = load.vision and build.model.tower_numbers > 0
-    headroom = round(EAGER_OVERHEAD + _GRAPHS + has_tower * _TOWER_ACTIVATIONS)
+    headroom = round(EAGER_OVERHEAD + _GRAPHS + has_tower * _TOWER_ACTIVATIONS + _staged_bytes(build))
     for layers in layout.stages(architecture.layers):
         weights = round(_weights(build, layout, layers) + has_tower * 2 * build.model.tower_numbers / layout.tensor)
         numbers = zip(token_numbers(build, layout, layers), load.caches, strict=True)
         kv, index = (count * _NUMBER_BYTES[cache] for count, cache in numbers)
-        room = round(usable_bytes) - weights - headroom
+        draft = _draft_bytes(load, layout, block, kv + index)
+        room = round(usable_bytes) - weights - draft - headroom
         most = max(room // (max(kv + index, 1) * block) - 1, 0) * block
-        yield GpuMemory(weights, kv * tokens, index * tokens, headroom, room - (kv + index) * tokens, most)
+        yield GpuMemory(weights, kv * tokens, index * tokens, draft, headroom, room - (kv + index) * tokens, most)
+
+
+def _staged_bytes(build: Build) -> int:
+    """The copy of a batch's inputs that the experts' kernel may make, with each expert's share padded."""
+    architecture, experts = build.model.architecture, build.experts
+    estimates = experts.format.estimates(experts.format.scheme(group_size=experts.group_size))
+    if not estimates or not estimates.staged_inputs:
+        return 0
+    rows = BATCHED_TOKENS * build.model.experts_per_token + architecture.experts * estimates.staged_inputs
+    return 2 * rows * architecture.hidden_size
+
+
+def _draft_bytes(load: Load, layout: Layout, block: int, token_bytes: int) -> int:
+    """The draft's window takes blocks from the model's own pool, and they are as large as the model's."""
+    if not load.draft:
+        return 0
+    kept = load.concurrency * (load.draft.window + block) + _BATCHES_IN_FLIGHT * BATCHED_TOKENS
+    tokens = min(kept, load.concurrency * (load.context + block))
+    return round(load.draft.weights_bytes(layout.tensor) + tokens * token_bytes + _DRAFT_ACTIVATIONS)
 
 
 def _weights(build: Build, layout: Layout, layers: range) -> float:

@@ -10,13 +10,14 @@ from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.configs.units import size_text
 from m3q.models.architecture import section
 from m3q.models.dialects import compressed_tensors
+from m3q.models.draft import Draft
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.memory import BATCHED_TOKENS, GpuMemory, Layout, Load, fullest_share, larger_counts
 from m3q.models.sizes import Build
 
 Option = tuple[str, ...]  # a flag, and its value if it has one
+_TRITON = "TRITON_ATTN"
 _FEWEST_SEQUENCES = 32  # short requests share the cache that one long one would fill
-_TRITON = "--attention-backend", "TRITON_ATTN"
 _VLLM_UTILIZATION = 0.92  # the lowest default of a supported release
 
 
@@ -38,6 +39,7 @@ class Served:
     has_tower: bool
     exact_cache: str | None = None  # vLLM's name for the model's own type, if the config would have the cache rounded
     always_loads_cache_scales: bool = False  # as compressed-tensors does, whatever the cache's type
+    draft: Draft | None = None  # for the estimate of memory, if the budget has one
 
     @classmethod
     def of(cls, index: ModelIndex) -> "Served":
@@ -52,13 +54,12 @@ class Served:
 
     def share(self, budget: ServingBudget, gpus: Gpus) -> GpuMemory | None:
         """The memory of the fullest GPU, if the cards' size is known."""
-        if gpus.each_bytes is None:
+        if (usable := gpus.usable_bytes(budget.utilization)) is None:
             return None
-        load = Load(budget.context or 1, budget.concurrency or 1, budget.caches, self.has_tower)
         layout = Layout.choose(self.build, gpus.count, self.has_plugin)
-        return fullest_share(
-            self.build, layout, load, (budget.utilization or gpus.default_utilization) * gpus.each_bytes
-        )
+        draft = self.draft if layout.pipeline == 1 else None
+        load = Load(budget.context or 1, budget.concurrency or 1, budget.caches, self.has_tower, draft)
+        return fullest_share(self.build, layout, load, usable)
 
 
 def serve_flags(index: ModelIndex, serving: Mapping[str, Any] | None) -> list[str]:
@@ -87,7 +88,8 @@ def serve_options(served: Served, budget: ServingBudget, gpus: Gpus | None = Non
         notes.append(f"The budget is for {wanted} tokens, and {gpus} hold about {share.cache_tokens:,}.")
         context = context if context <= share.cache_tokens else None
 
-    options = [("--host", "127.0.0.1"), *Layout.choose(served.build, gpus.count, served.has_plugin).options]
+    layout = Layout.choose(served.build, gpus.count, served.has_plugin)
+    options = [("--host", "127.0.0.1"), *layout.options]
     if gpus.machines > 1:
         options.append(("--nnodes", str(gpus.machines)))
         notes.append(
@@ -98,6 +100,11 @@ def serve_options(served: Served, budget: ServingBudget, gpus: Gpus | None = Non
     options.append(("--max-model-len", str(context or "auto")))
     options += _memory_options(served, budget, gpus)
     options += _cache_options(served, budget, gpus)
+    if budget.draft and layout.pipeline > 1:
+        notes.append(f"{gpus} need a pipeline, in which vLLM cannot run the draft model. This command leaves it out.")
+    elif budget.draft:
+        options += _draft_options(budget, gpus)
+        notes.append("The draft model needs vLLM 0.36 or later.")
     if served.exact_cache and budget.cache is None:
         notes.append("The config asks for a rounded KV cache, and this command keeps it exact. See --cache fp8.")
     return ServeOptions(options + model.family.serve_options(has_tower=served.has_tower), notes)
@@ -113,8 +120,8 @@ def _enough_gpus(served: Served, budget: ServingBudget, gpus: Gpus) -> Gpus | No
 
 def _memory_options(served: Served, budget: ServingBudget, gpus: Gpus) -> list[Option]:
     """The limits that the estimate of memory assumes. With no budget and room to spare, vLLM's defaults are faster."""
-    by_default = served.share(replace(budget, utilization=_VLLM_UTILIZATION), gpus)
-    is_tight = by_default and by_default.cache_tokens < served.build.model.architecture.longest_context
+    by_default = (served.share(replace(budget, utilization=share), gpus) for share in (_VLLM_UTILIZATION, None))
+    is_tight = any(each and each.cache_tokens < served.build.model.architecture.longest_context for each in by_default)
     utilization = "--gpu-memory-utilization", str(budget.utilization or gpus.default_utilization)
     if budget.gpus is None and not is_tight:
         return [utilization] if budget.utilization or gpus.default_utilization < _VLLM_UTILIZATION else []
@@ -127,14 +134,24 @@ def _cache_options(served: Served, budget: ServingBudget, gpus: Gpus) -> list[Op
     cache, indexer_cache = budget.caches
     dtype = "fp8" if cache is Cache.FP8 else served.exact_cache
     options: list[Option] = [("--kv-cache-dtype", dtype)] if dtype else []
-    # FlashInfer multiplies even a BF16 cache by the scales that were loaded.
-    needs_triton = served.always_loads_cache_scales and cache is not Cache.FP8
-    if not served.build.model.architecture.indexer:
-        return [*options, _TRITON] if needs_triton else options
-    if indexer_cache is Cache.FP8:
+    has_indexer = bool(served.build.model.architecture.indexer)
+    if has_indexer and indexer_cache is Cache.FP8:
         options.append(("--attention-config.indexer_kv_dtype", "fp8"))
+    # FlashInfer multiplies even a BF16 cache by the scales that were loaded.
+    has_unused_scales = served.always_loads_cache_scales and cache is not Cache.FP8
+    if has_unused_scales or (has_indexer and _needs_triton(budget, gpus)):
+        options.append(("--attention-backend", _TRITON))
+    return options
+
+
+def _draft_options(budget: ServingBudget, gpus: Gpus) -> list[Option]:
+    """Dotted, so that the user can add a field. The draft does not inherit the model's attention back end."""
+    backend = "--speculative-config.attention_backend", _TRITON
+    return [("--speculative-config.method", "dspark"), *[backend] * _needs_triton(budget, gpus)]
+
+
+def _needs_triton(budget: ServingBudget, gpus: Gpus) -> bool:
     # Sparse layers need pages of 128 tokens. With FP8 off SM90 and SM100, vLLM picks FlashInfer, which has none.
     # On SM120 it picks FlashAttention otherwise, whose prefill is reported to give zeros. Triton runs anywhere.
     generation = int(gpus.compute_capability or 0)
-    is_default_sound = generation in (9, 10) or (generation == 8 and cache is Cache.BF16)
-    return options if is_default_sound and not needs_triton else [*options, _TRITON]
+    return not (generation in (9, 10) or (generation == 8 and budget.caches[0] is Cache.BF16))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from m3q.configs.budget import (
     Mix,
     ServingBudget,
 )
-from m3q.configs.gpus import GIB, Gpus
+from m3q.configs.gpus import GIB, RESERVED_BYTES, Gpus
 from m3q.configs.measurement import LayerCosts, Measurement
 from m3q.configs.plan import (
     AUTO,
@@ -36,6 +37,7 @@ from m3q.configs.units import parse_size, size_text
 from m3q.errors import InputError
 from m3q.formats.base import Format, Scheme, Shape
 from m3q.formats.table import INT, format_named, plugin_formats
+from m3q.models.draft import Draft
 from m3q.models.memory import GpuMemory, Layout, Load, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
 from m3q.models.roles import TABLE_KINDS, Kind
 from m3q.models.sizes import Blueprint, Build, dense_key, dense_schemes, extent_of
@@ -54,6 +56,7 @@ class Problem:
     file: PlanFile
     gpus: Gpus | None
     measurement: Measurement | None = None
+    draft: Draft | None = None
     defaults_to_auto: bool = True  # for `dense_bits`. A run that 0.1.0 began keeps that release's default.
 
     @classmethod
@@ -81,6 +84,18 @@ class Problem:
         problem = cls(model, budget, file, gpus)
         problem._require_consistent()
         problem._require_packable()
+        return problem
+
+    def with_draft(self, folder: Path) -> "Problem":
+        """Count the draft model of the checkpoint in this folder, if the budget asks for it."""
+        if not self.budget.draft:
+            return self
+        problem = replace(self, draft=Draft.beside(folder, self.model.architecture, "drop --draft"))
+        if problem.layout(problem.at(problem.least_bits)).pipeline > 1:
+            raise InputError(
+                f"On {self.gpus} this model needs a pipeline, in which vLLM cannot run the draft model. "
+                "Drop --draft, or take 1, 2, 4 or 8 GPUs."
+            )
         return problem
 
     @property
@@ -220,6 +235,11 @@ class Problem:
             notes.append("Attention beside the indexer stays unquantized, so that vLLM needs no plugin.")
         if self.source_fits:
             notes.append(f"The source fits {self.gpus} as it is, so `m3q serve` can run it with nothing lost.")
+        if self.gpus and (self._usable_bytes or 0) > (self.gpus.each_bytes or math.inf) - RESERVED_BYTES:
+            notes.append(
+                f"warning: --utilization {self.budget.utilization} counts on the {RESERVED_BYTES / GIB:g} GiB of each "
+                "GPU that CUDA and vLLM's own margin take, so the cache may be smaller than planned."
+            )
         if any(bits < floor(key) for key, bits in self._solved.items()):
             notes.append(
                 "warning: This budget fits only with dense matrices under 4 bits or a head under 6, which loses much. "
@@ -313,7 +333,7 @@ class Problem:
     @property
     def load(self) -> Load:
         context = self.budget.context or min(DEFAULT_CONTEXT, self.model.architecture.longest_context)
-        return Load(context, self.budget.concurrency or 1, self.budget.caches, self.budget.vision)
+        return Load(context, self.budget.concurrency or 1, self.budget.caches, self.budget.vision, self.draft)
 
     def at(self, bits: float) -> Build:
         """The model at this mean bit width, spread as evenly over the layers as the pins allow."""
@@ -340,9 +360,7 @@ class Problem:
     @property
     def _usable_bytes(self) -> float | None:
         """The memory that vLLM may use on each GPU."""
-        if not self.gpus or self.gpus.each_bytes is None:
-            return None
-        return (self.budget.utilization or self.gpus.default_utilization) * self.gpus.each_bytes
+        return self.gpus.usable_bytes(self.budget.utilization) if self.gpus else None
 
     def share(self, build: Build) -> GpuMemory | None:
         usable = self._usable_bytes
@@ -493,7 +511,8 @@ def shortfall(problem: Problem) -> str:
         if gpus.has_fp8 and helps(cache=Cache.FP8, indexer_cache=None):
             ways.append("--cache fp8")
         more = (replace(problem, gpus=replace(gpus, count=count)) for count in larger_counts(gpus.count))
-        if enough := next((each.gpus for each in more if each.fits(build)), None):
+        usable = (each for each in more if not each.draft or each.layout(build).pipeline == 1)
+        if enough := next((each.gpus for each in usable if each.fits(build)), None):
             ways.append(str(enough))
     advice = f"It would fit with {', or '.join(ways)}." if ways else "It needs GPUs with more memory."
     return f"At {problem.bits:.4g} bits the model {fault}. {advice}"

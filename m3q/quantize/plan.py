@@ -54,7 +54,7 @@ def plan(
     problems, refusals = open_problems(config, budget, manifest.expert_format if manifest else None)
     model = replace(problems[0].model, source_bytes=original.get("total_bytes"))
     require_writable(output, plot, source)
-    problems = [replace(problem, model=model) for problem in problems]
+    problems = [replace(problem, model=model).with_draft(source.folder) for problem in problems]
     found = measured_candidates(problems, measurement, source, progress)
     usual, best = found[0], least_loss(found)
     # What `quantize` makes of the same flags, or of the plan file. Programs count on it, so it is the top level.
@@ -86,7 +86,7 @@ def plan(
         "advice": top["advice"] or obstacle or (None if usual.fits or output else only),
         "formats": formats | {key: {"format": key, "fits": False, "advice": why} for key, why in refusals.items()},
         "recommended": problem.format if recommended.fits else None,
-        "gpus": problem.gpus and {**asdict(problem.gpus), "has_fp8": problem.gpus.has_fp8, **asdict(problem.load)},
+        "gpus": _describe_gpus(problem),
         "source_fits": problem.source_fits,
         "alternatives": _alternatives(usual.problem),
         "estimates": _ESTIMATES,
@@ -114,6 +114,14 @@ def _describe(candidate: Candidate, best: Candidate) -> dict[str, Any]:
         "curve": loss_curve(problem, measurement.layers) if measurement else None,
         "quantizing": quantizing_needs(build, problem.source_bytes),
     }
+
+
+def _describe_gpus(problem: Problem) -> dict[str, Any] | None:
+    if not (gpus := problem.gpus):
+        return None
+    usable = round(gpus.usable_bytes(problem.budget.utilization) or 0)
+    load = asdict(problem.load) | {"draft": bool(problem.draft)}
+    return {**asdict(gpus), "has_fp8": gpus.has_fp8, "usable_bytes": usable, **load}
 
 
 def _fit(problem: Problem, build: Build) -> dict[str, Any]:
@@ -153,7 +161,7 @@ def _write_files(
 
 def planned_options(problem: Problem, build: Build) -> ServeOptions:
     """The options of `vllm serve` that the finished checkpoint will get from its stored budget."""
-    served = Served(build, problem.needs_plugin, has_tower=bool(problem.model.tower_numbers))
+    served = Served(build, problem.needs_plugin, has_tower=bool(problem.model.tower_numbers), draft=problem.draft)
     return serve_options(served, ServingBudget.stored(problem.serving, "The plan"), problem.gpus)
 
 

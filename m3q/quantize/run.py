@@ -153,6 +153,8 @@ def _as_begun(problem: Problem, output: Output) -> Problem:
     if not output.work.began_in_version_1():
         return problem
     earlier, bits = replace(problem, defaults_to_auto=False), output.work.earlier_settings().get("bits")
+    if earlier.gpus and not earlier.budget.utilization and not earlier.fits(earlier.at(bits or earlier.bits)):
+        earlier = replace(earlier, budget=replace(earlier.budget, utilization=0.95))  # too much for a small card
     if earlier.gpus and not earlier.budget.bits and bits and earlier.fits(earlier.at(bits)):
         earlier = replace(earlier, budget=replace(earlier.budget, bits=bits))
     return earlier if output.work.agrees_with(output.with_settings(_settings(earlier), None).identity) else problem
@@ -160,7 +162,7 @@ def _as_begun(problem: Problem, output: Output) -> Problem:
 
 def fitting_problem(source: Source, recipe: Recipe) -> Problem:
     """Refuse a budget that the config alone shows to be impossible."""
-    return _fitting(Problem.of(read_config(source.folder), recipe))
+    return _fitting(Problem.of(read_config(source.folder), recipe).with_draft(source.folder))
 
 
 def _fitting(problem: Problem) -> Problem:

@@ -52,7 +52,7 @@ def test_with_no_budget_vllm_fits_the_context_on_loopback(made):
 def test_plan_serve_convert_and_the_card_give_the_budgets_command(trained, budgeted, tmp_path):
     flags = (
         "--host 127.0.0.1 --max-model-len 3072 --max-num-seqs 32 --max-num-batched-tokens 2048 "
-        "--gpu-memory-utilization 0.95 --kv-cache-dtype fp8 --attention-config.indexer_kv_dtype fp8 "
+        "--gpu-memory-utilization 0.978 --kv-cache-dtype fp8 --attention-config.indexer_kv_dtype fp8 "
         f"--attention-backend TRITON_ATTN --block-size 128 {PARSERS} --language-model-only"
     )
     native = runs.convert(budgeted, tmp_path / "native", "vllm-native", "--json")
@@ -154,11 +154,15 @@ def test_parallel_sizes_never_cut_a_group(made, made_as, gpus, expected):
 
 
 def test_short_memory_shortens_the_context_and_never_rounds_the_cache(made, budgeted):
-    nearly_full = printed(made("m2", "mixed"), "--gpus", "1x2.37GiB")
+    nearly_full = printed(made("m2", "mixed"), "--gpus", "1x4.2515GiB")
     assert "fp8" not in nearly_full and "--max-model-len auto --max-num-seqs 32" in nearly_full
     assert "will not fit" in runs.command("serve", made("m2", "mixed"), "--print", "--gpus", "1x2GiB").stderr
-    smaller = runs.command("serve", budgeted, "--print", "--gpus", "1x2.37GiB")
+    smaller = runs.command("serve", budgeted, "--print", "--gpus", "1x4.2515GiB")
     assert "--max-model-len auto" in smaller.stdout and "The budget is for 1 × 3,072 tokens" in smaller.stderr
+
+
+def test_dotted_option_of_the_users_does_not_drop_our_field(budgeted):
+    assert " -ac.indexer_kv_dtype fp8 " in printed(budgeted, "--", "-ac.backend", "TRITON_ATTN")
 
 
 def test_fp8_cache_in_vllms_own_words_gets_its_back_end(made):

@@ -51,10 +51,10 @@ def test_m3_on_two_96_gb_cards_gets_all_the_bits_that_fit(config_of):
     source, budget = config_of("MiniMax-M3"), ("--gpus", "2x96GB", "--context", 40960)
     found = plan(source, *budget)
     share = found["each_gpu"]
-    assert found["fits"] and 3 < found["expert_bits"] < 3.3 and share["cache_tokens"] >= 40960
+    assert found["fits"] and 3.2 < found["expert_bits"] < 3.4 and share["cache_tokens"] >= 40960
     assert share["kv_cache_bytes"] == (40960 + 128) * 60 * 2 * 2 * 128 * 2  # layers, K and V, two heads of four, BF16
     assert share["indexer_cache_bytes"] == (40960 + 128) * 57 * 128 * 2
-    assert sum(share.values()) - share["cache_tokens"] == pytest.approx(0.95 * 94.9 * GIB, abs=2)
+    assert sum(share.values()) - share["cache_tokens"] == pytest.approx(0.978 * 94.9 * GIB, abs=2)
     assert not any(each["fits"] for each in found["alternatives"])
     assert "--tensor-parallel-size 2 --max-model-len 40960" in found["commands"]["serve"]
     assert not plan(source, *budget, "--bits", found["bits"] + 0.002, status=1)["fits"]
@@ -77,7 +77,7 @@ def test_layout_and_fp4_alternative(config_of, name, gpus, fp4_fits, flags):
 
 
 @pytest.mark.parametrize(
-    "budget", [("--gpus", "1xH100"), ("--gpus", "2x96GB", "--bits", 3.2, "--context", "40k"), ("--size", "120GB")]
+    "budget", [("--gpus", "1xH100"), ("--gpus", "2x96GB", "--bits", 3.3, "--context", "64k"), ("--size", "120GB")]
 )
 def test_when_nothing_fits_each_way_out_that_is_named_does(config_of, tmp_path, budget):
     source = config_of("MiniMax-M3")

@@ -2,7 +2,10 @@
 
 import shlex
 
+import pytest
+
 from tests import runs
+from tests.models.test_draft import with_draft
 from tests.vllm import engine
 
 
@@ -26,3 +29,21 @@ def test_with_no_budget_vllm_takes_the_context_that_its_cache_holds(trained):
 def test_flags_for_two_machines_parse(trained):
     flags = parsed(trained("m3"), "--gpus", "2xDGX-Spark", "--cache", "fp8")
     assert (flags["nnodes"], flags["gpu_memory_utilization"], flags["kv_cache_dtype"]) == (2, 0.9, "fp8")
+
+
+def test_vllm_finds_the_draft_model_by_these_flags(editable):
+    source = with_draft(editable("m3"))
+    flags = parsed(source, "--draft", "--gpus", "1x96GB")["speculative_config"]
+    assert parsed(source, "--draft", "--", "-sc.num_speculative_tokens", 3)["speculative_config"] == flags | {
+        "num_speculative_tokens": 3
+    }
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
+    from vllm.model_executor.models import ModelRegistry
+
+    if "DSparkMiniMaxDraftModel" not in ModelRegistry.get_supported_archs():
+        pytest.skip("this release of vLLM is older than the draft model")
+    target = ModelConfig(str(source), max_model_len=512, language_model_only=True)
+    found = SpeculativeConfig(**flags, target_model_config=target, target_parallel_config=ParallelConfig())
+    assert (found.draft_model_config.model, found.num_speculative_tokens) == (str(source / "dspark"), 7)
+    assert found.draft_model_config.architectures == ["DSparkMiniMaxDraftModel"]
+    assert found.attention_backend.name == "TRITON_ATTN"
