@@ -9,16 +9,21 @@ from m3q import __version__
 from m3q.cli.chat import chat
 from m3q.cli.convert import convert
 from m3q.cli.eval import evaluate
+from m3q.cli.help import CommandWithHelp
 from m3q.cli.plan import plan
 from m3q.cli.quantize import quantize
 from m3q.cli.serve import serve
-from m3q.cli.terminal import Command
 from m3q.cli.verify import inspect, verify
 from m3q.configs.recipe import torchrun_place
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 for command in (plan, quantize, convert, evaluate, chat, serve, verify, inspect):
-    app.command("eval" if command is evaluate else None, cls=Command)(command)
+    app.command("eval" if command is evaluate else None, cls=CommandWithHelp)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -34,7 +39,10 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Fit MiniMax mixture-of-experts checkpoints to the GPUs you own."""
+    """Fit MiniMax mixture-of-experts checkpoints to the GPUs you own.
+
+    Start with `m3q plan MiniMaxAI/MiniMax-M3 --gpus 2x96GB`, which prints the commands that follow it.
+    """
     if torchrun_place() and context.invoked_subcommand not in ("quantize", "convert"):
         context.fail(f"Run `m3q {context.invoked_subcommand}` without torchrun. Only quantize and convert use ranks.")
 

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _SAMPLING = "Sampling"
+_conversation = options.group("Conversation")
 
 
 def chat(
     checkpoint: options.Checkpoint = None,
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="Answer this, and end.")] = None,
-    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    prompt: Annotated[str | None, _conversation(metavar="TEXT", help="Answer this, and end.")] = None,
+    system: Annotated[str | None, _conversation(metavar="TEXT", help="The system prompt.")] = None,
     max_tokens: Annotated[
         int | None,
         Option(help="For a reply.", show_default="4,096, and 16,384 more to reason", rich_help_panel=_SAMPLING),

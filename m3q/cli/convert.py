@@ -14,24 +14,26 @@ from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.recipe import Activations, Conversion, DenseFormat, Dialect, RouterDtype, Target
 from m3q.configs.units import duration_text
 
+_target, _fp4 = options.group("Target"), options.group("With nvfp4 or mxfp4")
+
 
 def convert(
-    target: Annotated[Target, Option(help="vllm-native and bf16 change no value; nvfp4 and mxfp4 round the experts.")],
+    target: Annotated[Target, _target(help="vllm-native and bf16 change no value; nvfp4 and mxfp4 round the experts.")],
     checkpoint: options.Checkpoint = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Output folder.", show_default="NAME-TARGET")] = None,
-    text_only: Annotated[bool, Option("--text-only", help="Drop the vision tower.")] = False,
-    link: Annotated[bool, Option(help="Hard-link unchanged shards, so that editing one edits the source's.")] = False,
-    dialect: Annotated[Dialect | None, Option(help="Whose FP4 format.", show_default="modelopt for nvfp4")] = None,
+    text_only: Annotated[bool, _target("--text-only", help="Drop the vision tower.")] = False,
+    link: Annotated[bool, _target(help="Hard-link unchanged shards, so that editing one edits the source's.")] = False,
+    dialect: Annotated[Dialect | None, _fp4(help="Whose FP4 format.", show_default="modelopt for nvfp4")] = None,
     activations: Annotated[
         Activations | None,
-        Option(help="fp4 is W4A4, and bf16 is W4A16.", show_default="fp4 for nvfp4 with calibration data"),
+        _fp4(help="fp4 is W4A4, and bf16 is W4A16.", show_default="fp4 for nvfp4 with calibration data"),
     ] = None,
-    dense_format: Annotated[DenseFormat, Option(help="For the other linears, beside FP4 experts.")] = DenseFormat.BF16,
+    dense_format: Annotated[DenseFormat, _fp4(help="For the other linears, beside FP4 experts.")] = DenseFormat.BF16,
     router_dtype: Annotated[
-        RouterDtype, Option(help="bf16 also counts the routing choices that it changes.")
+        RouterDtype, _fp4(help="bf16 also counts the routing choices that it changes.")
     ] = RouterDtype.SOURCE,
     cache: Annotated[
-        Cache | None, Option(help="The KV cache to serve it with: bf16 or fp8.", show_default="as budgeted")
+        Cache | None, _target(metavar="bf16|fp8", help="The KV cache to serve it with.", show_default="as budgeted")
     ] = None,
     calib: options.Calib = None,
     samples: options.Samples = None,
@@ -48,7 +50,12 @@ def convert(
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Write a checkpoint in a format that a server reads, and verify it. After an interruption, it goes on."""
+    """Write a checkpoint in a format that a server reads, and verify it. After an interruption, it goes on.
+
+    Examples:
+        m3q convert CKPT --target vllm-native
+        m3q convert MiniMaxAI/MiniMax-M2.7 --target nvfp4 -o m2-nvfp4
+    """
     settings = options.flags_for(Conversion, locals())
 
     def work(terminal: Terminal) -> Outcome | None:

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
-
 from m3q import api
 from m3q.cli import options
 from m3q.cli.summary import table_lines
@@ -13,6 +11,7 @@ from m3q.configs.budget import Budget
 from m3q.configs.gpus import GIB
 from m3q.configs.units import duration_text, size_text
 
+_files = options.group("Files")
 _SIZES = "Expert bits", "As stored", "Size"
 _DENSE_KINDS = {
     "attention": "Attention",
@@ -48,17 +47,25 @@ def plan(
     group_size: options.GroupSize = None,
     mix: options.MixFlag = None,
     plan: options.PlanFlag = None,
-    output: Annotated[Path | None, Option("-o", "--output", help="Write a plan file, to edit or to follow.")] = None,
+    output: Annotated[Path | None, _files("-o", "--output", help="Write a plan file, to edit or to follow.")] = None,
     measurement: Annotated[
-        Path | None, Option(help="A saved measurement.", show_default="that of an output of this model here")
+        Path | None, _files(help="A saved measurement.", show_default="that of an output of this model here")
     ] = None,
     plot: Annotated[
-        Path | None, Option(help="An SVG of predicted loss against size.", show_default="beside the plan file")
+        Path | None, _files(help="An SVG of predicted loss against size.", show_default="beside the plan file")
     ] = None,
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Show what fits a size or a set of GPUs, from a config alone. Exits with 1 if nothing does."""
+    """Show what fits a size or a set of GPUs, from a config alone.
+
+    Without --format it compares the formats, and its next command is for the one that loses less. It exits with 1 if
+    nothing fits.
+
+    Examples:
+        m3q plan MiniMaxAI/MiniMax-M3 --gpus 2x96GB --context 40k
+        m3q plan SRC --size 170GB -o plan.json
+    """
     settings = options.flags_for(Budget, locals())
 
     def work(terminal: Terminal) -> Outcome:

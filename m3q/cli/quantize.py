@@ -21,8 +21,8 @@ def quantize(
         str | None,
         Option(
             metavar="BITS[,BITS...]",
-            help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8 for int. Several, as in "
-            "2.5,3.2,4, give an output each from one measurement.",
+            help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8; from 1.5 for trellis. "
+            "Several, as in 2.5,3.2,4, give an output each from one measurement.",
             rich_help_panel="Budget",
         ),
     ] = None,
@@ -48,14 +48,14 @@ def quantize(
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,
     effort: options.EffortFlag = None,
-    engine: Annotated[Engine, Option(help="Whose tuner rounds the weights.")] = Engine.M3Q,
+    engine: Annotated[Engine, options.calibration(help="Whose tuner rounds the weights.")] = Engine.M3Q,
     device: options.Device = "auto",
     devices: options.Devices = None,
     max_memory: options.MaxMemory = None,
     max_disk: options.MaxDisk = None,
     lora: options.Lora = None,
     rehearse: Annotated[
-        bool, options.at_full_size("--rehearse", help="Try everything on the first layers, and forecast the run.")
+        bool, Option("--rehearse", help="Try everything on the first layers, and forecast the run.")
     ] = False,
     fresh: options.Fresh = False,
     seed: options.Seed = 0,
@@ -63,7 +63,12 @@ def quantize(
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Quantize a checkpoint's experts to a mean width. After an interruption, the same command goes on."""
+    """Quantize a checkpoint's experts to a mean width. After an interruption, the same command goes on.
+
+    Examples:
+        m3q quantize MiniMaxAI/MiniMax-M3 --gpus 2x96GB --format trellis --rehearse
+        m3q quantize SRC --bits 3.2 --calib chats.jsonl -o out
+    """
     settings = options.flags_for(Recipe, locals())
 
     def work(terminal: Terminal) -> Outcome | None:

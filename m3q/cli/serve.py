@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from m3q import api
 from m3q.cli import options
@@ -16,32 +16,49 @@ from m3q.cli.terminal import Outcome, Terminal, conclude
 from m3q.configs.budget import Cache, ServeSettings
 from m3q.errors import InputError
 
+_serving, _on_load = options.group("Serving"), options.group("Rounding on load, to try a size")
+
 
 def serve(
     words: Annotated[
         list[str] | None,
         Argument(
-            metavar="CKPT -- VLLM ARGUMENTS", help="A folder or hub id. vLLM's own arguments follow `--`, and win."
+            metavar="CKPT -- VLLM ARGUMENTS",
+            show_default="the newest output here",
+            help="A folder or hub id. vLLM's own arguments follow `--`, and win.",
         ),
     ] = None,
-    only_print: Annotated[bool, Option("--print", help="Show the command, and start nothing.")] = False,
+    only_print: Annotated[bool, _serving("--print", help="Show the command, and start nothing.")] = False,
     gpus: Annotated[
         str | None,
-        Option(help="How many GPUs to use, or which: 2x96GB.", show_default="all here, or else the budget's"),
+        _serving(
+            metavar="GPUS",
+            help="How many GPUs to use, or which: 2x96GB.",
+            show_default="all here, or else the budget's",
+        ),
     ] = None,
-    cache: Annotated[Cache, Option(help="For the KV and indexer caches. auto is the budget's, or bf16.")] = Cache.AUTO,
+    cache: Annotated[
+        Cache, _serving(help="For the KV and indexer caches. auto is the budget's, or bf16.")
+    ] = Cache.AUTO,
     draft: Annotated[
         bool | None,
-        Option("--draft/--no-draft", help="Speculate with M3.1-Flash's draft model.", show_default="the budget's"),
+        _serving("--draft/--no-draft", help="Speculate with M3.1-Flash's draft model.", show_default="the budget's"),
     ] = None,
-    bits: Annotated[float | None, Option(help="Round an unquantized or FP8 checkpoint on load, to this mean.")] = None,
-    plan: Annotated[Path | None, Option(help="The same, with the widths of this plan file.")] = None,
-    dense_bits: Annotated[int | None, Option(help="With --bits: as in quantize.")] = None,
-    group_size: Annotated[int | None, Option(help="With --bits: as in quantize.")] = None,
+    bits: Annotated[
+        float | None, _on_load(help="Round an unquantized or FP8 checkpoint on load, to this mean.")
+    ] = None,
+    plan: Annotated[Path | None, _on_load(help="The same, with the widths of this plan file.")] = None,
+    dense_bits: Annotated[int | None, _on_load(help="With --bits: as in quantize.")] = None,
+    group_size: Annotated[int | None, _on_load(help="With --bits: as in quantize.")] = None,
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Start `vllm serve` as a checkpoint was budgeted. It listens on 127.0.0.1 unless given --host."""
+    """Start `vllm serve` as a checkpoint was budgeted. It listens on 127.0.0.1 unless given --host.
+
+    Examples:
+        m3q serve CKPT
+        m3q serve CKPT --print --gpus 2x96GB -- --port 8080
+    """
     vllm_args = list(words or ())
     checkpoint = vllm_args.pop(0) if vllm_args and not vllm_args[0].startswith("-") else None
     settings = options.flags_for(ServeSettings, locals())

@@ -4,8 +4,6 @@ from itertools import groupby
 from types import SimpleNamespace
 from typing import Annotated
 
-from typer import Option
-
 from m3q import api
 from m3q.cli import options
 from m3q.cli.summary import experts_line
@@ -13,20 +11,26 @@ from m3q.cli.terminal import FAILED, Outcome, Terminal, conclude
 from m3q.configs.units import size_text
 
 _LINES_SHOWN = 40
+_checks = options.group("Checks")
 
 
 def verify(
     checkpoint: options.Checkpoint = None,
     source: Annotated[
-        str | None, Option(metavar="SRC", help="Also compare decoded weights and side files with this checkpoint's.")
+        str | None, _checks(metavar="SRC", help="Also compare decoded weights and side files with this checkpoint's.")
     ] = None,
     headers_only: Annotated[
-        bool, Option("--headers-only", help="Read no tensor, and download no shard. Values and checksums go unchecked.")
+        bool,
+        _checks("--headers-only", help="Read no tensor, and download no shard. Values and checksums go unchecked."),
     ] = False,
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Check that vLLM would serve a checkpoint as it was meant, with no GPU and no vLLM. Exits with 1 if not."""
+    """Check that vLLM would serve a checkpoint as it was meant, with no GPU and no vLLM. Exits with 1 if not.
+
+    Example:
+        m3q verify CKPT --source SRC
+    """
 
     def work(terminal: Terminal) -> Outcome:
         name = options.given_or_latest(checkpoint, terminal)
@@ -49,7 +53,11 @@ def verify(
 def inspect(
     checkpoint: options.Checkpoint = None, as_json: options.JsonFlag = False, debug: options.DebugFlag = False
 ) -> None:
-    """Show a checkpoint's family, layout, bytes by role and widths by layer, from its headers alone."""
+    """Show a checkpoint's family, layout, bytes by role and widths by layer, from its headers alone.
+
+    Example:
+        m3q inspect CKPT
+    """
 
     def work(terminal: Terminal) -> Outcome:
         found = api.inspect(options.given_or_latest(checkpoint, terminal))

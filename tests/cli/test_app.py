@@ -1,10 +1,13 @@
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 import torch
+from typer.main import get_command
 
 from m3q import __version__
 from tests import runs
@@ -21,6 +24,17 @@ def test_help_does_not_import_torch():
     result = subprocess.run([sys.executable, "-c", HELP_WITHOUT_TORCH], capture_output=True, text=True)
     assert result.returncode == 0
     assert "dense-bits" in result.stdout
+
+
+@pytest.mark.parametrize("name", get_command(runs.app).commands)
+def test_help_has_every_flag_in_a_group_and_examples_that_parse(name):
+    command, shown = get_command(runs.app).commands[name], runs.command(name, "--help").stdout
+    flags = [flag for each in command.params for flag in each.opts if flag.startswith("--")]
+    assert all(re.search(rf"^  (-\w, )?{flag}\s", shown, re.MULTILINE) for flag in flags)
+    assert "<bool>" not in shown and re.search(r"^  --json  +Print", shown, re.MULTILINE)
+    assert len(re.findall(r"^  -", shown.partition("\nGeneral:")[2], re.MULTILINE)) in range(3, 9), "name a group"
+    examples = re.findall(rf"^  m3q {name} (.*)", shown, re.MULTILINE)
+    assert examples and all(command.make_context(name, shlex.split(words)).params for words in examples)
 
 
 def test_version():
