@@ -9,14 +9,16 @@ from typing import Any
 from m3q.checkpoint.writer import Entry, Shard, shard_name
 from m3q.configs.quantization import MIXED, with_quantization
 from m3q.convert.naming import Naming
-from m3q.convert.repack import copied, recoded
+from m3q.convert.repack import copied, kept_scales, recoded
 from m3q.convert.verify.declaration import check_declaration, why_mixed
 from m3q.convert.verify.findings import Findings
 from m3q.errors import with_count
 from m3q.formats.base import Scheme
 from m3q.formats.kv_cache import CACHE_SUFFIXES, FP8_CACHE
 from m3q.formats.table import INPUT_SUFFIXES, PLAIN, plugin_formats
-from m3q.models.dialects import auto_round, compressed_tensors, fp8, modelopt
+from m3q.models.dialects import auto_round, compressed_tensors, fp8, modelopt, quark
+from m3q.models.dialects.compressed_tensors import CompressedTensorsReading
+from m3q.models.dialects.quark import QuarkReading
 from m3q.models.dialects.reading import CACHE_KEYS, cache_scheme
 from m3q.models.dialects.table import refusing_malformed
 from m3q.models.index import ModelIndex, StoredWeight, is_stack, members_of, split_name
@@ -26,19 +28,24 @@ from m3q.models.served import embedding_module, served_modules
 from m3q.quantize.output import OutputLayout
 
 _RESTORE = "Restore the checkpoint's own."
+_READINGS_WITH_GROUPS: dict[Any, type[CompressedTensorsReading | QuarkReading]] = {
+    compressed_tensors.NAME: CompressedTensorsReading,
+    quark.NAME: QuarkReading,
+}
 
 
 def native_layout(naming: Naming, for_fp8_cache: bool = False) -> OutputLayout:
     model, schemes, dropped = naming.model, _fusable_schemes(naming), []
     shards = _shards(naming, schemes)
     index = OutputLayout(shards, naming.config(model.quantization), {}, "").index
-    if not schemes:
+    stock = _stock_schemes(model)
+    if not schemes and (not stock or _fits(index, model.quantization)):
         quantization, why = _unpacked_declaration(index, model)
-    elif reason := why_mixed(index, served_modules(index.family, index.architecture)):
+    elif schemes and (reason := why_mixed(index, served_modules(index.family, index.architecture))):
         cache = {key: value for key, value in model.quantization.items() if key in CACHE_KEYS and value}
         quantization, why = auto_round.write(index) | cache, f"{MIXED}, which needs m3q's vLLM plugin: {reason}"
     else:
-        shards = _shards(naming, {role: it.format.stock_scheme(it) or it for role, it in schemes.items()})
+        shards = _shards(naming, stock | {role: it.format.stock_scheme(it) or it for role, it in schemes.items()})
         quantization = _as_compressed_tensors(OutputLayout(shards, dict(index.config), {}, "").index, model)
         why = "compressed-tensors, which vLLM serves with no plugin: each layer's experts have one width"
         # This dialect loads a cache's scales whatever its type, and FlashInfer would multiply a BF16 cache by them.
@@ -54,8 +61,8 @@ def native_layout(naming: Naming, for_fp8_cache: bool = False) -> OutputLayout:
         if widened
         else []
     )
-    scales = (item for role in schemes for item in model.stored(role).activation_scales.items())
-    unread = [name for suffix, name in scales if suffix in INPUT_SUFFIXES]  # the plugin's formats take none
+    weights = map(model.stored, schemes)
+    unread = [name for it in weights for suffix, name in it.activation_scales.items() if suffix not in kept_scales(it)]
     return OutputLayout(shards, naming.config(quantization), naming.left_out(unread + dropped), why, notes)
 
 
@@ -74,6 +81,19 @@ def _fusable_schemes(naming: Naming) -> dict[Role, Scheme]:
                 common = first.format.common_scheme(found) if {it.format for it in found} == {first.format} else None
                 schemes |= dict.fromkeys(packed, common) if common else packed
     return schemes
+
+
+def _stock_schemes(model: Model) -> dict[Role, Scheme]:
+    """For each matrix that compressed-tensors stores in another way than its source, that scheme."""
+    schemes = {role: model.stored(role).scheme for role in model.architecture.shapes()}
+    return {role: stock for role, it in schemes.items() if (stock := it.format.stock_scheme(it)) and stock != it}
+
+
+def _fits(index: ModelIndex, section: Mapping[str, Any]) -> bool:
+    findings = Findings()
+    with findings.catching():
+        check_declaration(replace(index, config=with_quantization(index.config, section)), findings)
+    return not findings.problems
 
 
 def _shards(naming: Naming, schemes: dict[Role, Scheme]) -> list[Shard]:
@@ -104,10 +124,7 @@ def _unpacked_declaration(index: ModelIndex, model: Model) -> tuple[dict[str, An
     if is_plain and not cache_scheme(model.quantization):
         return None, "unquantized, as the source is, which vLLM serves with no plugin"
     for section in _sections(index, model):
-        findings = Findings()
-        with findings.catching():
-            check_declaration(replace(index, config=with_quantization(index.config, section)), findings)
-        if not findings.problems:
+        if _fits(index, section):
             break
     return section, f"{section.get('quant_method')}, in the source's number formats, which vLLM serves with no plugin"
 
@@ -139,14 +156,14 @@ def _as_modelopt(index: ModelIndex, model: Model) -> dict[str, Any]:
 
 def _as_compressed_tensors(index: ModelIndex, model: Model) -> dict[str, Any]:
     own, kept, settings = model.quantization, {}, {}
-    if own.get("quant_method") == compressed_tensors.NAME:
+    if (method := own.get("quant_method")) in _READINGS_WITH_GROUPS:
         with refusing_malformed(_RESTORE):
-            reading = compressed_tensors.CompressedTensorsReading(own)
+            reading = _READINGS_WITH_GROUPS[method](own)
             for role, stored, names in _quantized(index, model):
                 lacks_scale = stored.format.input_scale_suffix and not INPUT_SUFFIXES & stored.activation_scales.keys()
                 if not lacks_scale and role.expert in (None, 0):  # a layer's first expert speaks for them all
                     kept[role] = reading.settings(stored, names) or {}
-        settings = _without(own, compressed_tensors.MODULE_KEYS)
+        settings = _without(own, compressed_tensors.MODULE_KEYS) if method == compressed_tensors.NAME else {}
     cache = {"kv_cache_scheme": scheme} if (scheme := cache_scheme(own)) else {}
     return settings | compressed_tensors.write(index, kept=kept) | cache
 

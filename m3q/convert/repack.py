@@ -12,6 +12,7 @@ from m3q.checkpoint.writer import Entry
 from m3q.errors import InputError
 from m3q.formats.base import Scheme, TensorSpec
 from m3q.formats.kv_cache import CACHE_SUFFIXES
+from m3q.formats.table import plugin_formats
 from m3q.models.index import StoredWeight, members_of
 from m3q.models.model import Model
 from m3q.models.roles import Role
@@ -39,11 +40,10 @@ def copied(model: Model, role: Role) -> dict[str, Entry]:
 
 
 def recoded(model: Model, role: Role, scheme: Scheme) -> dict[str, Entry]:
-    """The matrix's parts in a scheme that holds its values, and any scales for the cache, by suffix."""
+    """The matrix's parts in a scheme that holds its values, and the activation scales that it can use, by suffix."""
     stored, count, rows = _position(model, role)
     shape, tensors = model.shape(role), model.checkpoint.tensors
-    scales = stored.activation_scales.items()
-    entries = {suffix: Entry.copy_of(tensors[name]) for suffix, name in scales if suffix in CACHE_SUFFIXES}
+    entries = {suffix: Entry.copy_of(tensors[name]) for suffix, name in kept_scales(stored).items()}
 
     def first_byte(suffix: str) -> int | None:
         if not (tensor := tensors[stored.tensors[suffix]]).shard.exists():  # a layout can be made from headers alone
@@ -56,10 +56,18 @@ def recoded(model: Model, role: Role, scheme: Scheme) -> dict[str, Entry]:
         return scheme.format.recode(suffix, parts, shape, scheme, stored.scheme)
 
     is_same = count == 1 and scheme == stored.scheme and not stored.format.needs_recoding(first_byte, scheme)
-    for suffix, spec in scheme.layout(shape).items():
+    layout, scales = scheme.layout(shape), _as_served(tensors[stored.tensors[stored.format.suffixes[1]]]).spec
+    layout[scheme.format.suffixes[1]] = replace(layout[scheme.format.suffixes[1]], dtype=scales.dtype)
+    for suffix, spec in layout.items():
         tensor = tensors.get(stored.tensors.get(suffix, "")) if is_same else None
         entries[suffix] = Entry(spec, tensor if tensor and tensor.spec == spec else partial(recode, suffix))
     return entries
+
+
+def kept_scales(stored: StoredWeight) -> dict[str, str]:
+    """The activation scales that `recoded` keeps. The plugin's formats round no inputs, so only the cache's."""
+    keeps_all = stored.format not in plugin_formats().values()
+    return {suffix: name for suffix, name in stored.activation_scales.items() if keeps_all or suffix in CACHE_SUFFIXES}
 
 
 def _position(model: Model, role: Role) -> tuple[StoredWeight, int, slice]:

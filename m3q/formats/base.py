@@ -63,6 +63,7 @@ class TensorSpec:
 Parts = Mapping[str, torch.Tensor]
 Specs = Mapping[str, TensorSpec]
 ALL = slice(None)
+WHOLE_ROW = -1  # the group size of matrices that have one scale for each row, whatever their widths
 SAMPLED_ROWS = 64  # of a matrix, to predict its rounding error
 
 
@@ -181,6 +182,10 @@ class Format(ABC):
     def layout(self, shape: Shape, scheme: Scheme, found: Specs) -> dict[str, TensorSpec]:
         """The parts of a matrix. Where several types or shapes will do, those of `found` are taken."""
 
+    def declared_suffixes(self, scheme: Scheme) -> tuple[str, ...]:
+        """Optional parts that the config calls for. If one were lost, the others would decode to wrong values."""
+        return ()
+
     @abstractmethod
     def decode(self, parts: Parts) -> torch.Tensor:
         """The `[out, in]` matrix, in the model's own basis.
@@ -233,7 +238,7 @@ class Format(ABC):
         return schemes[0] if len(set(schemes)) == 1 else None
 
     def stock_scheme(self, scheme: Scheme) -> Scheme | None:
-        """The scheme in which stock vLLM reads these values. None if it takes m3q's plugin."""
+        """The scheme in which stock vLLM reads these values, whatever their names. None if it takes m3q's plugin."""
         return scheme if self.dialects else None
 
     def holds(self, scheme: Scheme, source: Scheme) -> bool:
@@ -327,6 +332,8 @@ class Format(ABC):
     def compressed_tensors_arguments(self, scheme: Scheme) -> dict[str, Any]:
         """The `weights` of a group in compressed-tensors' config."""
         arguments = {"num_bits": scheme.bits, "type": "float", "symmetric": True, "dynamic": False}
+        if scheme.group_size == WHOLE_ROW:
+            return arguments | {"strategy": "channel"}
         return arguments | {"strategy": "group", "group_size": scheme.group_size}
 
     def from_compressed_tensors(self, name: str, weights: Mapping[str, Any]) -> Scheme | None:
@@ -338,7 +345,6 @@ class Format(ABC):
             weights.get("type", "int") == self.compressed_tensors_arguments(scheme)["type"]
             and (self.group_size is None or scheme == self.scheme())
             and weights.get("symmetric", True)
-            and weights.get("actorder") in (None, False, "weight", "static")
         )
         return scheme if is_known else None
 

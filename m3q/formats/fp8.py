@@ -43,10 +43,6 @@ class BlockFp8(Format):
     def block(self, scheme: Scheme) -> tuple[int, int]:
         return self.block_rows, self.block_columns
 
-    def from_compressed_tensors(self, name: str, weights: Mapping[str, Any]) -> Scheme | None:
-        is_block = weights.get("strategy") == "block" and weights["num_bits"] == 8
-        return BlockFp8(*weights["block_structure"][:2]).scheme() if is_block else None
-
     def for_inputs(self, kind: str, bits: int, group_size: int | None) -> Format | None:
         return BlockFp8(1, group_size or sys.maxsize) if (kind, bits) == ("float", 8) else None
 

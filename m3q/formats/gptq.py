@@ -1,4 +1,7 @@
-"""GPTQ v1 packing, as auto-round writes it under `auto_round:auto_gptq`."""
+"""GPTQ's packing. m3q writes version 1, symmetric, as auto-round does under `auto_round:auto_gptq`.
+
+Version 1 stores each zero point less one, and version 2 the zero point itself.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,18 +11,22 @@ from typing import Any
 import torch
 
 from m3q.errors import InputError
-from m3q.formats import bitstream, integer
-from m3q.formats.base import ALL, Estimates, Parts, Sampler, Scheme, Shape, Specs, TensorSpec
+from m3q.formats import affine, bitstream
+from m3q.formats.affine import REORDERED, AffineFormat
+from m3q.formats.base import ALL, WHOLE_ROW, Estimates, Format, Parts, Sampler, Scheme, Shape, Specs, TensorSpec
 from m3q.formats.faults import group_fault
 from m3q.formats.integer import IntegerFormat
-from m3q.formats.pack_quantized import PackQuantized
+from m3q.formats.pack_quantized import AffinePackQuantized, PackQuantized
 
 UNSHIFTED_ZEROS = (
-    "holds the zero point itself, where config.json's GPTQ version 1 holds it less one, so some loaders decode every "
+    "holds the zero point of one version of GPTQ, and config.json names the other, so some loaders decode every "
     "weight one step off. Run `m3q convert --target vllm-native`."
 )
-ASYMMETRIC_ZEROS = "holds zero points that are not the symmetric one. Quantize symmetrically."
-REORDERED = "reorders the inputs, which vLLM no longer does. Quantize without desc_act."
+ASYMMETRIC_ZEROS = (
+    "holds zero points that are not the symmetric one, though config.json does not have sym: false. "
+    "Restore the checkpoint's own config.json, or export it again."
+)
+VERSION_2_PACKINGS = ("auto_round", "auto_round:gptqmodel")  # by auto-round's names
 # By group size and bit width: the squared error on Gaussians of variance one, with the tuner's search for scales.
 _GAUSSIAN_ERRORS = {
     32: {2: 0.112, 3: 0.0265, 4: 0.00662, 5: 0.00163, 6: 0.000396, 8: 0.0000238},
@@ -43,27 +50,11 @@ _cached_zeros = lru_cache(maxsize=32)(symmetric_zeros)  # only to compare with
 
 
 @dataclass(frozen=True)
-class Gptq(IntegerFormat):
-    is_symmetric: bool | None = field(default=None, compare=False)  # as the config says, if it does
+class _GptqPacking(Format):
+    version: int = field(default=1, compare=False)
+    is_declared_reordered: bool = field(default=False, compare=False)
 
-    name, key = "GPTQ", "int"
     suffixes = ("qweight", "scales", "qzeros", "g_idx")
-    is_transposed = True
-    unloaded_suffixes = ("qzeros", "g_idx")
-    mendable_faults = (UNSHIFTED_ZEROS,)
-
-    def configured(self, section: Mapping[str, Any]) -> "Gptq":
-        # These have GPTQ's names and shapes, with other zero points or another order of codes.
-        packing, revision = (section.get(key) for key in ("packing_format", "checkpoint_format"))
-        if (isinstance(packing, str) and "gptq" not in packing) or revision == "gptq_v2":
-            raise InputError(
-                f"config.json says that the weights are packed as {packing or revision}, which m3q does not read. "
-                "Export them as auto_round:auto_gptq, or start from the unquantized model."
-            )
-        tables = (table for key in ("dynamic", "extra_config") if isinstance(table := section.get(key), Mapping))
-        entries = [section, *(entry for table in tables for entry in table.values() if isinstance(entry, Mapping))]
-        said = {bool(entry["sym"]) for entry in entries if "sym" in entry}
-        return Gptq(said.pop() if len(said) == 1 else None)
 
     def claims(self, specs: Specs) -> bool:
         return bool({"qweight", "qzeros", "scales"} & specs.keys())
@@ -77,6 +68,9 @@ class Gptq(IntegerFormat):
             "scales": TensorSpec("F16", (groups, rows)),
         } | ({"g_idx": TensorSpec("I32", (columns,))} if "g_idx" in found else {})
 
+    def declared_suffixes(self, scheme: Scheme) -> tuple[str, ...]:
+        return ("g_idx",) if self.is_declared_reordered else ()
+
     def axes(self, suffix: str) -> tuple[int | None, int | None]:
         return (None, 0) if suffix == "g_idx" else (1, 0)
 
@@ -85,6 +79,66 @@ class Gptq(IntegerFormat):
             start, stop, _ = rows.indices(shape[0])
             shape, rows = (_zero_blocks(shape[0]), shape[1]), slice(start // 32, _zero_blocks(stop))
         return super().shard(suffix, part, shape, rows, columns)
+
+    def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
+        """One word of each of 32 outputs, since those are what lie side by side. Zero points change sizes little."""
+        rows, bits = sampler.shape[0], scheme.bits
+        count = min(rows, 32)
+        spots = [(row // count * count, column) for row, column in sampler.spots]
+        words = sampler.read("qweight", [column * bits // 32 * rows + row for row, column in spots], count)
+        scales = sampler.read("scales", [column // scheme.group_size * rows + row for row, column in spots], count)
+        codes = (words.unsqueeze(-1) >> torch.arange(0, 33 - bits, bits)) & (2**bits - 1)
+        return ((codes - 2 ** (bits - 1)) * scales.float().unsqueeze(-1)).flatten(-2)
+
+    def codes(self, parts: Parts) -> torch.Tensor:
+        return bitstream.unpack(parts["qweight"].T, _bits(parts))
+
+    def zero_points(self, parts: Parts, codes: torch.Tensor) -> torch.Tensor:
+        words, bits = parts["qzeros"], _bits(parts)
+        if self.version == 2:
+            points = bitstream.unpack(words, bits)
+        elif 32 % bits:
+            points = (bitstream.unpack(words, bits) + 1) & (2**bits - 1)
+        else:  # exporters subtract from whole words, where a zero point of 0 borrows from its neighbour
+            points = bitstream.unpack(words + (2**32 - 1) // (2**bits - 1), bits)
+        points = points.T[: len(codes)]
+
+        # Weights average zero, so codes average their zero point, to within a few standard errors.
+        offsets = codes.mean(1, dtype=torch.float32) - points.mean(1, dtype=torch.float32)
+        spread, mean = (value.item() for value in torch.std_mean(offsets))
+        if abs(mean - (1 if self.version == 2 else -1)) < 0.25 and spread / len(codes) ** 0.5 < 0.2:
+            raise InputError(
+                f"The zero points lie one step off the codes, as when GPTQ version {3 - self.version} is labelled "
+                f"version {self.version}. Correct checkpoint_format in config.json (gptq or gptq_v2)."
+            )
+        return points
+
+
+def _bits(parts: Parts) -> int:
+    return parts["qzeros"].shape[1] // _zero_blocks(parts["scales"].shape[1])
+
+
+@dataclass(frozen=True)
+class Gptq(_GptqPacking, IntegerFormat):
+    is_declared_symmetric: bool = field(default=False, compare=False)
+
+    name, key = "GPTQ", "int"
+    is_transposed = True
+    unloaded_suffixes = ("qzeros", "g_idx")
+    mendable_faults = (UNSHIFTED_ZEROS,)
+
+    def configured(self, section: Mapping[str, Any]) -> Format:
+        """The headers do not show the version, nor whether the zero points vary."""
+        is_version_2 = section.get("packing_format") in VERSION_2_PACKINGS or "gptq_v2" in (
+            section.get("checkpoint_format"),
+            section.get("format"),
+        )
+        tables = (table for key in ("dynamic", "extra_config") if isinstance(table := section.get(key), Mapping))
+        entries = [section, *(entry for table in tables for entry in table.values() if isinstance(entry, Mapping))]
+        said, version = {bool(entry["sym"]) for entry in entries if "sym" in entry}, 2 if is_version_2 else 1
+        orders = {bool(entry["desc_act"]) for entry in entries if "desc_act" in entry}
+        is_reordered = orders == {True} and section.get("group_size") != WHOLE_ROW
+        return AsymmetricGptq(version, is_reordered) if False in said else Gptq(version, is_reordered, bool(said))
 
     def constant_part(self, shape: Shape, scheme: Scheme) -> torch.Tensor:
         return symmetric_zeros(shape, scheme)
@@ -101,57 +155,51 @@ class Gptq(IntegerFormat):
         return (first_byte("qzeros") or 0) % 2**scheme.bits == 2 ** (scheme.bits - 1)
 
     def decode(self, parts: Parts) -> torch.Tensor:
-        scales = parts["scales"].T
-        bits = parts["qzeros"].shape[1] // _zero_blocks(len(scales))
-        codes, middle = bitstream.unpack(parts["qweight"].T, bits), 2 ** (bits - 1)
-        zero_points = bitstream.unpack(parts["qzeros"], bits).T[: len(scales)].float() + 1
-        if self.is_symmetric is not False and bool((zero_points == middle + 1).all()):
-            zero_points -= 1  # some exporters store version 2's zero points under version 1's name
-        if not (zero_points == middle).all():
-            self._require_version_1(codes, zero_points)
-        if "g_idx" in parts:  # each input names its group
-            group = parts["g_idx"].clamp(0, scales.shape[1] - 1)
-            return (codes - zero_points[:, group]) * scales[:, group]
-        centred = codes.unflatten(-1, (scales.shape[1], -1)) - zero_points.unsqueeze(-1)
-        return integer.decode(centred.flatten(-2), scales)
-
-    def _require_version_1(self, codes: torch.Tensor, zero_points: torch.Tensor) -> None:
-        if self.is_symmetric:
+        codes, bits = self.codes(parts), _bits(parts)
+        stored, middle = bitstream.unpack(parts["qzeros"], bits)[:, : len(codes)], 2 ** (bits - 1)
+        # Some exporters store one version's symmetric zero point under the other's name.
+        if (stored == middle - 1).all() or (stored == middle).all():
+            zero_points = codes.new_full((), middle)
+        elif self.is_declared_symmetric:
             raise InputError(
                 "The zero points are not the symmetric one, though config.json has sym: true, so the weights' values "
                 "cannot be told. Restore the checkpoint's own config.json, or export it again."
             )
-        # Weights average zero, so codes average their zero point, to within a few standard errors.
-        spread, mean = (value.item() for value in torch.std_mean(codes.float().mean(1) - zero_points.mean(1)))
-        if abs(mean + 1) < 0.25 and spread / len(codes) ** 0.5 < 0.2:
-            raise InputError(
-                "The zero points lie one step above the codes, as when GPTQ version 2 is labelled version 1. "
-                "Export the checkpoint again as version 1, or start from the unquantized model."
-            )
-
-    def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
-        """One word of each of 32 outputs, since those are what lie side by side. Zero points change sizes little."""
-        rows, bits = sampler.shape[0], scheme.bits
-        count = min(rows, 32)
-        spots = [(row // count * count, column) for row, column in sampler.spots]
-        words = sampler.read("qweight", [column * bits // 32 * rows + row for row, column in spots], count)
-        scales = sampler.read("scales", [column // scheme.group_size * rows + row for row, column in spots], count)
-        codes = (words.unsqueeze(-1) >> torch.arange(0, 33 - bits, bits)) & (2**bits - 1)
-        return ((codes - 2 ** (bits - 1)) * scales.float().unsqueeze(-1)).flatten(-2)
+        else:
+            zero_points = self.zero_points(parts, codes)
+        return affine.decode(codes, zero_points, parts["scales"].T, parts.get("g_idx"))
 
     def part_fault(self, suffix: str, part: torch.Tensor, shape: Shape, scheme: Scheme) -> str | None:
         if suffix == "g_idx":
-            in_order = torch.arange(len(part), dtype=part.dtype, device=part.device) // scheme.group_size
-            return None if torch.equal(part, in_order) else REORDERED
+            return None if affine.is_in_order(part, scheme.group_size) else REORDERED
         if suffix != "qzeros":
             return super().part_fault(suffix, part, shape, scheme)
-        if torch.equal(part, _cached_zeros(shape, scheme, part.device)):
+        if torch.equal(part, _cached_zeros(shape, scheme, part.device, less=2 - self.version)):
             return None
-        is_unshifted = torch.equal(part, _cached_zeros(shape, scheme, part.device, less=0))
-        return UNSHIFTED_ZEROS if is_unshifted and self.is_symmetric is not False else ASYMMETRIC_ZEROS
+        is_other_versions = torch.equal(part, _cached_zeros(shape, scheme, part.device, less=self.version - 1))
+        return UNSHIFTED_ZEROS if is_other_versions else ASYMMETRIC_ZEROS
 
     def faults(self, parts: Parts, shape: Shape, scheme: Scheme) -> dict[str, str | None]:
         found = {key: self.part_fault(key, parts[key], shape, scheme) for key in ("qzeros", "g_idx") if key in parts}
+        if found.get("g_idx"):
+            return found | {"g_idx": affine.reordering_fault(parts["g_idx"], scheme.group_size)}
         if found["qzeros"] == ASYMMETRIC_ZEROS:  # no server takes it, and `decode` may not
             return found
         return found | {"scales": group_fault(parts, "scales", self.decode, 2 ** (scheme.bits - 1), is_signed=True)}
+
+
+@dataclass(frozen=True)
+class AsymmetricGptq(_GptqPacking, AffineFormat):
+    name = "asymmetric GPTQ"
+    bit_widths = Gptq.dense_bit_widths
+    order_suffix = "g_idx"
+
+    def scheme_of(self, shape: Shape, specs: Specs) -> Scheme:
+        return replace(Gptq().scheme_of(shape, specs), format=self)
+
+    def group_scales(self, parts: Parts) -> torch.Tensor:
+        return parts["scales"].T
+
+    def stock_scheme(self, scheme: Scheme) -> Scheme:
+        """vLLM takes zero points from compressed-tensors, and not from `gptq`."""
+        return replace(scheme, format=AffinePackQuantized())

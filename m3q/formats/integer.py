@@ -10,7 +10,7 @@ import torch
 
 from m3q.configs.plan import BIT_WIDTHS, INTEGER_BIT_WIDTHS
 from m3q.formats import bitstream
-from m3q.formats.base import SAMPLED_ROWS, Format, Parts, Scheme, Shape, Specs
+from m3q.formats.base import SAMPLED_ROWS, WHOLE_ROW, Format, Parts, Scheme, Shape, Specs
 from m3q.formats.quantizer import FusedQuantizer, Quantizer
 
 # auto-round's floor. It keeps a group of zeros from dividing by zero.
@@ -37,6 +37,16 @@ class QuantizedWeight:
 def decode(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     groups = codes.unflatten(-1, (scales.shape[-1], -1))
     return (groups * scales.float().unsqueeze(-1)).flatten(-2)
+
+
+def describe(scheme: Scheme) -> str:
+    groups = "with a scale for each row" if scheme.group_size == WHOLE_ROW else f"in groups of {scheme.group_size}"
+    return f"{scheme.format.name}, {scheme.bits} bits {groups}"
+
+
+def group_size_of(columns: int, groups: int) -> int:
+    """A count that does not divide the columns gives a size whose layout the scales fail to match."""
+    return columns // (groups if groups and not columns % groups else 1)
 
 
 def storable(scales: torch.Tensor) -> torch.Tensor:
@@ -118,13 +128,13 @@ class IntegerFormat(Format):
     is_source = False  # no model is published so, and its original is better to start from
 
     def describe(self, scheme: Scheme) -> str:
-        return f"{self.name}, {scheme.bits} bits in groups of {scheme.group_size}"
+        return describe(scheme)
 
     def scheme_of(self, shape: Shape, specs: Specs) -> Scheme:
         found = (specs.get(suffix) for suffix in self.suffixes[:2])
         words, groups = (spec.shape[0 if self.is_transposed else -1] if spec and spec.shape else 1 for spec in found)
         bits = min(self.dense_bit_widths, key=lambda width: abs(shape[-1] * width - words * 32))
-        return Scheme(self, bits, shape[-1] // (groups if groups and not shape[-1] % groups else 1))
+        return Scheme(self, bits, group_size_of(shape[-1], groups))
 
     def words(self, parts: Parts) -> torch.Tensor:
         """I32 `[out, in * bits / 32]`: a bit stream along each row, of the codes plus 2^(bits - 1)."""

@@ -29,30 +29,34 @@ class Mxfp4(Fp4Format):
     dialects, compressed_tensors_name = ("compressed-tensors",), "mxfp4-pack-quantized"
 
     def claims(self, specs: Specs) -> bool:
-        return has_dtype(specs, "weight_packed", "U8") and has_dtype(specs, "weight_scale", *e8m0.DTYPES)
+        return has_dtype(specs, self.suffixes[0], "U8") and has_dtype(specs, "weight_scale", *e8m0.DTYPES)
 
     def layout(self, shape: Shape, scheme: Scheme, found: Specs) -> dict[str, TensorSpec]:
         dtype = found["weight_scale"].dtype if found else "U8"
         return {
-            "weight_packed": TensorSpec("U8", (shape[0], shape[-1] // 2)),
+            self.suffixes[0]: TensorSpec("U8", (shape[0], shape[-1] // 2)),
             "weight_scale": TensorSpec(dtype, (shape[0], shape[-1] // _GROUP_SIZE)),
         }
 
     def encode(self, weight: Fp4Weight) -> dict[str, torch.Tensor]:
-        return {"weight_packed": weight.packed, "weight_scale": weight.scale_bytes}
+        return {self.suffixes[0]: weight.packed, "weight_scale": weight.scale_bytes}
 
     def decode(self, parts: Parts) -> torch.Tensor:
-        return fp4.decode(parts["weight_packed"], e8m0.values(parts["weight_scale"])).bfloat16()
+        return fp4.decode(parts[self.suffixes[0]], e8m0.values(parts["weight_scale"])).bfloat16()
 
     def sample(self, sampler: Sampler, scheme: Scheme) -> torch.Tensor:
         scales = e8m0.values(sampler.runs("weight_scale", _GROUP_SIZE))
-        return fp4.decode(sampler.runs("weight_packed", 2), scales)
+        return fp4.decode(sampler.runs(self.suffixes[0], 2), scales)
 
     def faults(self, parts: Parts, shape: Shape, scheme: Scheme) -> dict[str, str | None]:
         return {"weight_scale": e8m0.fault(parts["weight_scale"], fp4.LARGEST)}
 
+    def holds(self, scheme: Scheme, source: Scheme) -> bool:
+        return isinstance(source.format, Mxfp4)
+
     def recode(self, suffix: str, parts: Parts, shape: Shape, scheme: Scheme, source: Scheme) -> torch.Tensor:
-        return parts[suffix].view(torch.uint8)  # the scales may have come as F8_E8M0
+        part = parts[source.format.suffixes[self.suffixes.index(suffix)]]
+        return part.view(torch.uint8)  # the scales may have come as F8_E8M0
 
     def compressed_tensors_arguments(self, scheme: Scheme) -> dict[str, Any]:
         return super().compressed_tensors_arguments(scheme) | {"scale_dtype": "torch.uint8"}
@@ -64,3 +68,15 @@ class Mxfp4(Fp4Format):
         groups = inputs.unflatten(-1, (-1, _GROUP_SIZE))
         steps = e8m0.values(SCALING.plain_bytes(groups.abs().amax(-1, keepdim=True)))
         return fp4.nearest(groups / steps).mul_(steps).flatten(-2)
+
+
+@dataclass(frozen=True)
+class QuarkMxfp4(Mxfp4):
+    """The same bytes, as AMD's Quark names them."""
+
+    name = "MXFP4 (Quark)"
+    suffixes = ("weight", "weight_scale")
+    dialects, compressed_tensors_name = ("quark",), ""
+
+    def stock_scheme(self, scheme: Scheme) -> Scheme:
+        return Mxfp4().scheme()

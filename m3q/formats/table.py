@@ -6,26 +6,33 @@ from typing import Any
 import torch
 
 from m3q.errors import InputError
+from m3q.formats.awq import Awq
 from m3q.formats.base import Format, Scheme
 from m3q.formats.fp8 import BlockFp8, Mxfp8
 from m3q.formats.gptq import Gptq
 from m3q.formats.kv_cache import CACHE_SUFFIXES
-from m3q.formats.mxfp4 import Mxfp4
+from m3q.formats.mxfp4 import Mxfp4, QuarkMxfp4
 from m3q.formats.nvfp4 import ModelOptNvfp4, Nvfp4
-from m3q.formats.pack_quantized import PackQuantized
+from m3q.formats.pack_quantized import AffinePackQuantized, PackQuantized
 from m3q.formats.plain import Plain
+from m3q.formats.scaled import STATIC_ZERO_POINT, ScaledFp8, ScaledIntegers
 from m3q.formats.trellis.format import Trellis
 
 # In the order in which they are asked to claim a matrix. Tensor types decide, since a config names only one format.
 FORMATS: tuple[Format, ...] = (
+    Awq(),
     Gptq(),
     PackQuantized(),
+    AffinePackQuantized(),
     Trellis(),
     Mxfp4(),
+    QuarkMxfp4(),
     Nvfp4(),
     ModelOptNvfp4(),
     Mxfp8(),
     Mxfp8("weight_scale_inv"),  # as MiniMax names the scales
+    ScaledFp8(),
+    ScaledIntegers(),
     BlockFp8(),
     Plain(),
 )
@@ -35,7 +42,7 @@ INT = Gptq()  # the default for experts, and the format of dense matrices
 WEIGHT_SUFFIXES = frozenset(suffix for each in FORMATS for suffix in each.suffixes)
 # These say how a server should round activations and caches. No weight's value depends on them.
 INPUT_SUFFIXES = frozenset(each.input_scale_suffix for each in FORMATS if each.input_scale_suffix)
-ACTIVATION_SUFFIXES = INPUT_SUFFIXES | CACHE_SUFFIXES
+ACTIVATION_SUFFIXES = INPUT_SUFFIXES | CACHE_SUFFIXES | {STATIC_ZERO_POINT}
 
 
 def formats_for(section: Mapping[str, Any]) -> tuple[Format, ...]:
@@ -74,6 +81,11 @@ def dialect_format(dialect: str) -> Format:
 
 def compressed_tensors_scheme(name: str, weights: Mapping[str, Any]) -> Scheme | None:
     return next(filter(None, (each.from_compressed_tensors(name, weights) for each in FORMATS)), None)
+
+
+def static_input_format(kind: str, bits: int) -> Format | None:
+    """The one that rounds activations to this type of compressed-tensors, by one calibrated scale."""
+    return ScaledFp8() if (kind, bits) == ("float", 8) else ScaledIntegers().for_inputs(kind, bits, None)
 
 
 def input_format(kind: str, bits: int, group_size: int | None) -> Format | None:

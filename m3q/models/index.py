@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,18 +11,21 @@ from typing import Any, NamedTuple
 from m3q.checkpoint.reader import read_config
 from m3q.checkpoint.side_files import MODELOPT_FILE
 from m3q.checkpoint.source import Source
+from m3q.configs.plan import GROUP_SIZES
 from m3q.configs.stored import read_json
 from m3q.errors import InputError
-from m3q.formats.base import DTYPES, Format, Scheme, Shape, TensorSpec
+from m3q.formats.base import DTYPES, WHOLE_ROW, Format, Scheme, Shape, TensorSpec
 from m3q.formats.kv_cache import CACHE_PROJECTIONS
 from m3q.formats.table import ACTIVATION_SUFFIXES, INPUT_SUFFIXES, PLAIN, WEIGHT_SUFFIXES, formats_for
+from m3q.formats.unread import require_readable
 from m3q.models.architecture import Architecture
 from m3q.models.families.base import Family
 from m3q.models.families.table import family_of, served_family
 from m3q.models.roles import DOWN, GATE, GATE_UP, UP, Kind, Role
 
 _RESTORE = "Download the checkpoint again, or restore its own config.json."
-_SUFFIXES = WEIGHT_SUFFIXES | ACTIVATION_SUFFIXES
+_OUTPUT_SCALE = "output_scale"  # Quark's name for the cache's scales, under q_proj, k_proj and v_proj
+_SUFFIXES = WEIGHT_SUFFIXES | ACTIVATION_SUFFIXES | {_OUTPUT_SCALE}
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,16 @@ def with_side_file(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any]
     return {**config, "quantization_config": described | cache}
 
 
+def require_known(folder: Path) -> Mapping[str, Any]:
+    """Return the config as vLLM sees it. A family or a format that m3q does not read is refused by its name."""
+    family_of(own := read_config(folder))
+    config = with_side_file(own, folder)
+    require_readable(quantization_section(config))
+    return config
+
+
 def take_inventory(family: Family, config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Inventory:
+    require_readable(quantization_section(config))
     architecture, formats, found = family.architecture(config), formats_for(quantization_section(config)), Inventory()
     shapes = allowed_shapes(architecture)
     held_by: dict[Role, str] = {}
@@ -179,6 +191,8 @@ def _by_module(names: list[str]) -> dict[str, dict[str, str]]:
         attention = module.removesuffix(".attn")
         if suffix in CACHE_PROJECTIONS and attention.endswith("self_attn"):  # ModelOpt keeps these with the projection
             module = f"{attention}.{CACHE_PROJECTIONS[suffix]}"
+        elif suffix == _OUTPUT_SCALE and module.endswith((".q_proj", ".k_proj", ".v_proj")):
+            suffix = f"{module.removesuffix('_proj')[-1]}_scale"
         modules[module][suffix] = name
     return modules
 
@@ -201,11 +215,17 @@ def _checked(
     format = next((format for format in candidates if format.claims(parts)), None)
     if format is None:
         found = ", ".join(f"{tensors[suffix]} {spec}" for suffix, spec in parts.items())
-        known = ", ".join(format.name for format in candidates)
-        raise InputError(f"{module} is incomplete, or in none of these formats: {known}. Found: {found}.")
-    layout = format.layout(shape, scheme := format.scheme_of(shape, parts), parts)
-    if absent := next((suffix for suffix in layout if suffix not in parts), None):
-        raise InputError(f"{module}.{absent} is missing, and {format.name} weights need it. {_RESTORE}")
+        if len(shape) > 2 and len(parts) > 1:
+            raise InputError(
+                f"{module} holds a layer's experts quantized as one stack, which m3q does not read. "
+                f"Export them one by one, or start from the unquantized model. Found: {found}."
+            )
+        raise InputError(f"{module} is incomplete, or in a format that m3q does not read. Found: {found}.")
+    scheme = format.scheme_of(shape, parts)
+    declared, format = format.declared_suffixes(scheme), scheme.format  # it may be a variant of the one that claimed
+    layout = format.layout(shape, scheme, parts)
+    if absent := next((suffix for suffix in (*layout, *declared) if suffix not in parts), None):
+        raise InputError(f"{module}.{absent} is missing, and these {format.name} weights need it. {_RESTORE}")
     for suffix in sorted(parts):
         if suffix not in layout:
             raise InputError(f"{tensors[suffix]} does not belong beside {format.name} weights. {_RESTORE}")
@@ -245,9 +265,8 @@ class ModelIndex:
 
     @classmethod
     def open(cls, source: Source) -> "ModelIndex":
-        config = read_config(source.folder)
-        family_of(config)  # before the headers, which may be many and far away
-        return cls.of(with_side_file(config, source.folder), source.specs())
+        config = require_known(source.folder)  # before the headers, which may be many and far away
+        return cls.of(config, source.specs())
 
     @property
     def total_bytes(self) -> int:
@@ -267,6 +286,16 @@ class ModelIndex:
         if not (stored := self.stored(role)):
             return None
         return Method(stored.scheme, bool(INPUT_SUFFIXES & stored.activation_scales.keys()))
+
+    def fused_methods(self, roles: Iterable[Role]) -> dict[Role, Method]:
+        """`method` for matrices that one kernel runs. A scale for each row is one method, whatever their widths."""
+        methods = {role: method for role in roles if (method := self.method(role))}
+        sizes = {method.scheme.group_size for method in methods.values()}
+        stored = filter(None, map(self.stored, methods))
+        is_usual_group = len(sizes) == 1 and sizes <= set(GROUP_SIZES)
+        if is_usual_group or any(each.scheme.group_size != each.shape[-1] for each in stored):
+            return methods
+        return {role: it._replace(scheme=replace(it.scheme, group_size=WHOLE_ROW)) for role, it in methods.items()}
 
     def bits(self, stored: StoredWeight) -> int:
         if stored.scheme == PLAIN:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from m3q.checkpoint.reader import CPU, Checkpoint, are_equal, read_config
+from m3q.checkpoint.reader import CPU, Checkpoint, are_equal
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.writer import Entry
 from m3q.errors import InputError
@@ -30,6 +30,7 @@ from m3q.models.index import (
     is_stack,
     members_of,
     quantization_section,
+    require_known,
     stored_shape,
     take_inventory,
     with_side_file,
@@ -67,7 +68,7 @@ class Model:
     @classmethod
     def load(cls, source: Source) -> "Model":
         """Open a source, downloading its weights if they are on the hub."""
-        family_of(read_config(source.folder))  # an unknown model is refused before its download
+        require_known(source.folder)  # before the download
         return cls.of(source.downloaded(), source.adapter)
 
     @classmethod
@@ -250,7 +251,7 @@ class Model:
         stored = self.inventory.weights[role]
         parts = self.parts(stored, device, index)
         try:
-            is_large = role.kind in TABLE_KINDS and stored.format == INT
+            is_large = role.kind in TABLE_KINDS and _splits_by_rows(stored)
             decoded = _decoded_by_rows(stored, parts, device, dtype) if is_large else stored.format.decode(parts)
         except InputError as error:
             raise InputError(f"{stored.module} cannot be decoded. {error}") from error
@@ -259,6 +260,13 @@ class Model:
             require_finite(decoded, " or ".join(stored.tensors.values()))
         require_plausible(decoded, peak, role, stored.module)
         return decoded
+
+
+def _splits_by_rows(stored: StoredWeight) -> bool:
+    format, scheme = stored.format, stored.scheme
+    if format == INT or scheme == PLAIN or not format.stock_scheme(scheme):
+        return format == INT
+    return not any(rows % format.block(scheme)[0] for rows in (stored.shape[0], TABLE_ROWS))
 
 
 def _decoded_by_rows(

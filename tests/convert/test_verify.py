@@ -122,7 +122,7 @@ def test_damaged_tensors_are_named(made, tmp_path, good, change, named):
         ("mixed", rewrite("experts.3.w1", "experts.3.w9"), "experts.3.w9, which matches no module"),
         ("mixed", section(group_size=64), "config.json makes it GPTQ"),
         ("mixed", section(extra_config=[1]), "malformed"),
-        ("mixed", section(quant_method="awq"), "'awq'"),
+        ("mixed", section(quant_method="awq", bits=4, zero_point=True), "config.json makes it AWQ"),
         ("mixed", section(packing_format="auto_round"), "packed as auto_round"),
         ("packed", rewrite(r"\d+\.\w+", r"\d+\.w[123]"), "block_sparse_moe.experts"),
         ("packed", rewrite(r"\d+\.\w+", r"(\d+"), "does not run"),

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,18 +13,30 @@ from hypothesis import strategies as st
 import m3q
 from m3q.configs.plan import GROUP_SIZES
 from m3q.formats.base import DTYPES, TensorSpec
+from m3q.formats.pack_quantized import AffinePackQuantized
+from m3q.formats.scaled import ScaledFp8, ScaledIntegers
 from m3q.formats.table import FORMATS, INPUT_SUFFIXES, WEIGHT_SUFFIXES
 from m3q.kernels.holders import EncodedHolder, holder_type
 from tests.formats.toy import TOY, install
 
+# The forms that a config, or the shapes of the tensors, give to a row of the table.
+VARIANTS = (
+    AffinePackQuantized("bytes"),
+    AffinePackQuantized("packed", padded_bits=3),
+    ScaledFp8(1, 0),
+    ScaledFp8(1, 0, is_flat=True),
+    ScaledFp8(128, 128),
+    ScaledIntegers(1, 32),
+)
 TABLE = (TOY, *FORMATS)
-each_format = pytest.mark.parametrize("format", TABLE, ids=lambda format: format.name)
+each_format = pytest.mark.parametrize("format", (*TABLE, *VARIANTS), ids=lambda format: format.name)
 seeded = settings(max_examples=12, derandomize=True, database=None, deadline=None)
 FP8_ERROR = 0.04  # E4M3 spends most of its eight bits on range
 
 
 def schemes_of(format):
-    return list(dict.fromkeys(format.scheme(bits, size) for bits in format.bit_widths for size in GROUP_SIZES))
+    widths = [format.padded_bits] if getattr(format, "padded_bits", 0) else format.bit_widths
+    return list(dict.fromkeys(format.scheme(bits, size) for bits in widths for size in GROUP_SIZES))
 
 
 def specs_of(parts):
@@ -36,8 +49,10 @@ def random_part(spec, is_codes, generator):
     if dtype.is_floating_point:
         values = torch.randn(spec.shape, generator=generator)
         return (values if is_codes else values.mul(0.3).exp()).to(dtype)
-    if not is_codes:
-        return torch.randint(122, 128, spec.shape, generator=generator).to(dtype)
+    if not is_codes:  # signed bytes are zero points
+        return torch.randint(*((-2, 2) if dtype == torch.int8 else (122, 128)), spec.shape, generator=generator).to(
+            dtype
+        )
     return torch.randint(256, (spec.nbytes,), generator=generator, dtype=torch.uint8).view(dtype).view(spec.shape)
 
 
@@ -49,7 +64,8 @@ def draw_matrix(data, format):
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 2**16), label="seed"))
     if not format.is_written:
         layout = scheme.layout(shape).items()
-        return scheme, shape, None, {key: random_part(it, key == format.suffixes[0], generator) for key, it in layout}
+        parts = {key: random_part(it, key == format.suffixes[0], generator) for key, it in layout}
+        return scheme, shape, None, parts | ({"weight_shape": torch.tensor(shape)} if "weight_shape" in parts else {})
     weight = (
         torch.randn(shape, generator=generator) * data.draw(st.sampled_from([0.01, 0.1, 3]), label="size")
     ).bfloat16()
@@ -66,8 +82,13 @@ def relative_error(found, expected):
 def test_parts_are_detected_from_their_specs_and_decode_within_the_widths_error(format, data):
     scheme, shape, weight, parts = draw_matrix(data, format)
     detected = next(each for each in TABLE if each.claims(specs_of(parts)))
-    assert detected.scheme_of(shape, specs_of(parts)) == scheme
-    decoded = detected.decode(parts)
+    if isinstance(format, ScaledFp8 | ScaledIntegers):  # a byte does not show its code's width, nor a block its size
+        detected = replace(detected, declared_schemes=(scheme,))
+    if isinstance(format, AffinePackQuantized):  # nor do a few padded words
+        detected = replace(detected, groups=({"num_bits": scheme.bits},))
+    found = detected.scheme_of(shape, specs_of(parts))
+    assert found == scheme
+    decoded = found.format.decode(parts)
     assert decoded.shape == shape and decoded.isfinite().all() and decoded.any()
     if weight is not None:
         assert relative_error(decoded, weight) < max(2.5 * 2**-scheme.bits, FP8_ERROR)
@@ -108,7 +129,7 @@ def test_shard_decodes_to_its_block_of_the_matrix(format, data):
 @given(data=st.data())
 def test_recoding_into_any_scheme_that_holds_it_keeps_the_values(format, data):
     source, shape, _, parts = draw_matrix(data, format)
-    targets = [scheme for each in TABLE for scheme in schemes_of(each) if each.holds(scheme, source)]
+    targets = [scheme for each in (*TABLE, format) for scheme in schemes_of(each) if each.holds(scheme, source)]
     assert source in targets
     target = data.draw(st.sampled_from(targets), label="target")
     recoded = {suffix: target.format.recode(suffix, parts, shape, target, source) for suffix in target.layout(shape)}

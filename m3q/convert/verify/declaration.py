@@ -6,8 +6,11 @@ from dataclasses import replace
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.convert.verify.findings import CONVERT, Findings
 from m3q.errors import with_count
+from m3q.formats import awq
+from m3q.formats.base import WHOLE_ROW
 from m3q.formats.table import PLAIN
 from m3q.models.dialects.auto_round import BACKEND_KEY, AutoRoundReading, GptqReading
+from m3q.models.dialects.awq import AwqReading
 from m3q.models.dialects.reading import Reading
 from m3q.models.dialects.table import reading_of, refusing_malformed
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, quantization_section, split_name
@@ -18,13 +21,13 @@ from m3q.models.served import ServedModule, embedding_module, served_modules
 def check_declaration(index: ModelIndex, findings: Findings) -> None:
     section, modules = quantization_section(index.config), served_modules(index.family, index.architecture)
     method = section.get("quant_method")
-    with_plugin = method in (AUTO_ROUND, MIXED)
+    with_plugin = method in (AUTO_ROUND, MIXED) and section.get("packing_format") != awq.AUTO_ROUND_PACKING
     modules += [embedding_module(index.family)] if with_plugin else []
     _check_fused_groups(index, modules, with_plugin, findings)
     with refusing_malformed(CONVERT):
         reading = reading_of(section)
-        # With no list, vLLM tells from the headers which GPTQ linears are packed.
-        finds_plain = isinstance(reading, GptqReading) and not reading.listed
+        # With no list, vLLM tells from the headers which GPTQ or AWQ linears are packed.
+        finds_plain = isinstance(reading, GptqReading | AwqReading) and not reading.listed
         _check_methods(index, modules, reading, finds_plain, findings)
         if not finds_plain:
             _check_tower(index, reading, findings)
@@ -52,7 +55,7 @@ def check_declaration(index: ModelIndex, findings: Findings) -> None:
 
 def why_mixed(index: ModelIndex, modules: list[ServedModule]) -> str | None:
     """Why no format of stock vLLM can describe these tensors, if none can."""
-    mixed = [module for module in modules if len({index.method(role) for role in module.members} - {None}) > 1]
+    mixed = [module for module in modules if len(set(index.fused_methods(module.members).values())) > 1]
     if routed := next((module for module in mixed if module.is_routed), None):
         return f"the experts of layer {routed.members[0].layer} differ in width, and vLLM alone allows one a layer"
     schemes = {stored.scheme for stored in index.inventory.weights.values()}
@@ -75,7 +78,7 @@ def _name(index: ModelIndex, role: Role) -> str:
 
 def _check_fused_groups(index: ModelIndex, modules: list[ServedModule], with_plugin: bool, findings: Findings) -> None:
     for group in (group for module in modules for group in module.groups(with_plugin)):
-        examples = {method: role for role in group if (method := index.method(role))}
+        examples = {method: role for role, method in index.fused_methods(group).items()}
         if len(examples) > 1:
             first, second, *_ = (f"{_name(index, role)} is {method}" for method, role in examples.items())
             findings.problems.append(f"{first} and {second}, but vLLM multiplies by them as one and cannot mix these.")
@@ -92,7 +95,7 @@ def _check_methods(
                 stored = index.method(role) or built  # a missing one has been reported
                 if finds_plain and stored == PLAIN_METHOD and not module.is_routed:
                     continue
-                if built.scheme.group_size in (-1, None) and (weight := index.stored(role)):  # one group a row
+                if built.scheme.group_size in (WHOLE_ROW, None) and (weight := index.stored(role)):  # one group a row
                     built = built._replace(scheme=replace(built.scheme, group_size=weight.shape[-1]))
                 if built not in (stored, stored._replace(has_input_scale=False)):  # a spare input scale does no harm
                     wrong[stored, built].append(name)

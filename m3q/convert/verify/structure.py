@@ -18,6 +18,7 @@ from m3q.models.roles import QUANTIZABLE_KINDS, Kind, Role
 from m3q.models.served import naming_faults
 
 _ABSENT = object()
+_FLOATS = ("F32", "BF16", "F16")
 
 
 def check_structure(index: ModelIndex, findings: Findings) -> None:
@@ -44,8 +45,9 @@ def _check_types(index: ModelIndex, findings: Findings) -> None:
             unread[stored.format.name].append(stored.module)
         typed_exponents += [name for name in stored.tensors.values() if index.specs[name].dtype == "F8_E8M0"]
         for suffix, name in stored.activation_scales.items():
-            if suffix in INPUT_SUFFIXES and not index.specs[name].is_f32_scalar:
-                findings.problems.append(f"{name} is {index.specs[name]}, and must be one F32 number.")
+            spec, dtypes = index.specs[name], ("F32",) if stored.format.input_scale_suffix else _FLOATS
+            if suffix in INPUT_SUFFIXES and (spec.dtype not in dtypes or spec.shape not in ((), (1,))):
+                findings.problems.append(f"{name} is {spec}, and must be one {' or '.join(dtypes)} number.")
     for name, modules in unread.items():
         findings.problems.append(
             f"{with_count(modules)} is {name}, whose scales vLLM drops for this family. "
@@ -78,7 +80,7 @@ def _check_cache_scales(index: ModelIndex, findings: Findings) -> None:
         for suffix, name in scales.items():
             heads = architecture.heads if suffix == "q_scale" else architecture.kv_heads
             count, spec = heads if is_by_head else 1, index.specs[name]
-            if math.prod(spec.shape) != count or spec.dtype not in ("F32", "BF16", "F16"):
+            if math.prod(spec.shape) != count or spec.dtype not in _FLOATS:
                 wanted = "one float for each head" if is_by_head else "one float"
                 findings.problems.append(f"{name} is {spec}, and config.json calls for {wanted}. Export it again.")
         if "v_scale" in scales and "k_scale" not in scales:
@@ -106,7 +108,7 @@ def _check_vision(index: ModelIndex, findings: Findings) -> None:
         spec = index.specs[name]
         if official not in needed:
             findings.problems.append(f"{name} has no place in the vision tower that config.json describes. {way_out}")
-        elif spec.shape != needed[official] or spec.dtype not in ("BF16", "F16", "F32"):
+        elif spec.shape != needed[official] or spec.dtype not in _FLOATS:
             findings.problems.append(
                 f"{name} is {spec}, but config.json calls for floats {list(needed[official])}. {way_out}"
             )

@@ -11,6 +11,7 @@ from m3q.convert.verify.findings import Findings
 from m3q.errors import with_count
 from m3q.formats.faults import CACHE_RANGE, F32_RANGE, NOT_FINITE, range_fault
 from m3q.formats.kv_cache import CACHE_SUFFIXES
+from m3q.formats.scaled import STATIC_ZERO_POINT
 from m3q.formats.table import INPUT_SUFFIXES, PLAIN
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.magnitudes import require_plausible, sampled_faults
@@ -31,7 +32,7 @@ def check_values(
         names = {**stored.tensors, **stored.activation_scales}
         parts = LazyParts(names, partial(_read_part, checkpoint, names))
         found = stored.format.faults(parts, stored.shape, stored.scheme)
-        for suffix in sorted(stored.activation_scales.keys() - found.keys()):
+        for suffix in sorted(stored.activation_scales.keys() - found.keys() - {STATIC_ZERO_POINT}):
             found[suffix] = range_fault(parts[suffix], CACHE_RANGE if suffix in CACHE_SUFFIXES else F32_RANGE)
         if role.kind in (Kind.NORM, Kind.ROUTER) and stored.scheme == PLAIN:
             if not is_finite(weight := parts["weight"]):

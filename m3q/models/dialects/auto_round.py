@@ -9,14 +9,18 @@ from m3q.configs.patterns import pattern_finds
 from m3q.configs.plan import DEFAULT_FORMAT, UNQUANTIZED
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
+from m3q.formats import awq
 from m3q.formats.base import Activations, Format, Scheme
-from m3q.formats.table import INT, PLAIN, format_named
+from m3q.formats.table import INT, PLAIN, dialect_format, format_named
 from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
 from m3q.models.roles import Kind
 from m3q.models.served import ServedModule
 
 GPTQ = "gptq"
+_PACKING = "auto_round:auto_gptq"
+_ASYMMETRIC = "has sym: false, and vLLM takes zero points only as AWQ or compressed-tensors"
+_CONVERT = "Run `m3q convert --target vllm-native`."
 _GPTQ_WIDTHS = (4, 8)  # that vLLM runs
 _FORMAT_KEY = "format"  # of an entry that is not in integers
 # vLLM's own AutoRound loader raises, and quotes the value, if this key does not name one of its back ends.
@@ -28,10 +32,10 @@ _PATTERN_MARKS = frozenset("*+?^$()[]{}|\\")
 class DeclaredSchemes:
     """A default scheme for the layers' linears, with exceptions by name or by pattern."""
 
-    def __init__(self, section: Mapping[str, Any]) -> None:
+    def __init__(self, section: Mapping[str, Any], integers: Format = INT) -> None:
         @cache
         def configured(key: str) -> Format:
-            return INT if key == DEFAULT_FORMAT else format_named(key).configured(section)
+            return integers if key == DEFAULT_FORMAT else format_named(key).configured(section)
 
         def scheme(entry: Mapping[str, Any]) -> Scheme:
             bits, group_size = (entry.get(key, section[key]) for key in ("bits", "group_size"))
@@ -68,7 +72,7 @@ def auto_round_config(method: str, schemes: Mapping[str, Scheme], layers_prefix:
     return {
         "quant_method": method,
         **({BACKEND_KEY: _NOT_FOR_STOCK_VLLM} if method == AUTO_ROUND else {}),
-        "packing_format": "auto_round:auto_gptq",
+        "packing_format": _PACKING,
         "bits": common.bits,
         "group_size": common.group_size,
         "sym": True,
@@ -92,10 +96,19 @@ class AutoRoundReading:
     """Exceptions go by the checkpoint's own names."""
 
     def __init__(self, section: Mapping[str, Any]) -> None:
-        self._declared = DeclaredSchemes(section)
+        self._packing = section.get("packing_format", _PACKING)
+        self.is_awq = self._packing == awq.AUTO_ROUND_PACKING  # which is stock vLLM's, and not the plugin's
+        self._integers = dialect_format(awq.NAME) if self.is_awq else INT.configured(section)
+        self._declared = DeclaredSchemes(section, self._integers)
         self.default = Method(self._declared.default)
 
     def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
+        if not self.is_awq and self._packing != _PACKING:
+            raise InputError(f"config.json has weights packed as {self._packing}, which vLLM refuses. {_CONVERT}")
+        if not self.is_awq and self._integers != INT:
+            raise InputError(f"config.json {_ASYMMETRIC}. {_CONVERT}")
+        if self.is_awq and module.is_routed:
+            return agreed(module, [Method(self._declared.scheme_of(module.prefix))])
         return [Method(self._declared.scheme_of(name)) for name in names]
 
     def rules(self) -> Iterable[Rule]:
@@ -142,15 +155,15 @@ class GptqReading:
 
     def _require_runnable(self, overrides: Mapping[str, Any], subject: str) -> None:
         settings = {**self._section, **overrides}
+        if settings.get("desc_act") and settings["group_size"] != -1:
+            raise InputError(
+                f"{subject} has desc_act: true, which vLLM refuses. If g_idx is in order, run "
+                "`m3q convert --target vllm-native`, and otherwise `--target bf16`."
+            )
         if not settings.get("sym", True):
-            raise InputError(f"{subject} has sym: false, and vLLM runs only symmetric GPTQ. Quantize symmetrically.")
+            raise InputError(f"{subject} {_ASYMMETRIC}. {_CONVERT}")
         if settings["bits"] not in _GPTQ_WIDTHS:
-            fault = f"has {settings['bits']} bits, and vLLM runs `gptq` only at 4 and 8"
-        elif settings.get("desc_act") and settings["group_size"] != -1:
-            fault = "has desc_act: true, which vLLM refuses"
-        else:
-            return
-        raise InputError(f"{subject} {fault}. Run `m3q convert --target vllm-native`.")
+            raise InputError(f"{subject} has {settings['bits']} bits, and vLLM runs `gptq` only at 4 and 8. {_CONVERT}")
 
 
 def _finds(rule: str, name: str) -> bool:

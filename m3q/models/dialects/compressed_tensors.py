@@ -10,7 +10,8 @@ from typing import Any
 from m3q.configs.patterns import pattern_finds
 from m3q.errors import InputError
 from m3q.formats.base import Activations
-from m3q.formats.table import PLAIN, compressed_tensors_scheme, input_format
+from m3q.formats.scaled import STATIC_SCALE
+from m3q.formats.table import PLAIN, compressed_tensors_scheme, input_format, static_input_format
 from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
 from m3q.models.roles import Kind, Role
@@ -20,6 +21,16 @@ NAME = "compressed-tensors"
 _EVERY_LINEAR = "Linear"
 # What a section says of modules and their formats. All else in it is a setting.
 MODULE_KEYS = frozenset({"format", "config_groups", "ignore", "quantization_status"})
+_BYTE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")
+# The type, and the strategies of weights and inputs, with which vLLM runs experts in those.
+_BYTE_EXPERTS = {
+    ("float", "tensor", "tensor"),
+    ("float", "channel", "token"),
+    ("float", "block", "group"),
+    ("float", "block", "token"),
+    ("int", "channel", "token"),
+    ("int", "group", "token"),
+}
 
 
 def write(
@@ -32,9 +43,10 @@ def write(
     layers_of: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     prefix = index.family.layers_prefix
     for module in served_modules(index.family, index.architecture):
+        methods = index.fused_methods(module.members)
         for role in module.members[:1] if module.is_routed else module.members:
             if (
-                (method := index.method(role))
+                (method := methods.get(role))
                 and method.scheme.format.compressed_tensors_name
                 and role.layer is not None
             ):
@@ -66,20 +78,62 @@ def _group(method: Method, rounds_inputs: bool) -> dict[str, Any]:
     weights = format.compressed_tensors_arguments(method.scheme)
     if format.input_scale_suffix:
         inputs = weights | {"dynamic": "local"} if method.has_input_scale else None
+    elif method.has_input_scale:
+        inputs = {"num_bits": 8, "type": weights["type"], "symmetric": True, "dynamic": False, "strategy": "tensor"}
     elif format.always_rounds_inputs or (rounds_inputs and not format.is_weight_only):
         inputs = weights | {"dynamic": True}
     return {"format": format.compressed_tensors_name, "weights": weights, "input_activations": inputs}
 
 
-def _matches(entry: str, name: str) -> bool:
+def matches(entry: str, name: str) -> bool:
     return pattern_finds(entry[3:], name, anchored=True) if entry.startswith("re:") else entry == name
 
 
-def _method_of(group: Mapping[str, Any], default_format: str) -> Method:
-    name = group.get("format") or default_format
+def method_of(group: Mapping[str, Any], default_format: str = "") -> Method:
+    if not group.get("weights"):  # it rounds only the cache, or what a transform feeds it
+        return PLAIN_METHOD
+    name, inputs = group.get("format") or default_format, group.get("input_activations")
     if not (scheme := compressed_tensors_scheme(name, group["weights"])):
         return Method(PLAIN, unread=f"{name}, in a variant that m3q does not read")
-    return Method(scheme, bool(scheme.format.input_scale_suffix and group.get("input_activations")))
+    return Method(scheme, bool(inputs and (scheme.format.input_scale_suffix or not inputs.get("dynamic"))))
+
+
+def activations_of(stored: StoredWeight, inputs: Mapping[str, Any] | None) -> Activations | None:
+    """How a server rounds the inputs of a matrix whose group has these `input_activations`."""
+    format = stored.format
+    if format.always_rounds_inputs:
+        return Activations(format)
+    if not inputs:
+        return None
+    if format.input_scale_suffix:
+        return Activations(format, format.input_scale_suffix)
+    kind, bits, strategy = inputs.get("type", "int"), inputs["num_bits"], inputs.get("strategy")
+    if inputs.get("symmetric", True):
+        size = None if strategy == "token" else inputs.get("group_size") or 0
+        if inputs.get("dynamic") and size != 0 and (found := input_format(kind, bits, size)):
+            return Activations(found)
+        if not inputs.get("dynamic") and strategy == "tensor" and (found := static_input_format(kind, bits)):
+            return Activations(found, STATIC_SCALE)
+    raise InputError(
+        f"config.json rounds the inputs of {stored.module} in a way that m3q does not follow ({inputs!r:.200}). "
+        "Score it with --backend vllm or --url, on tasks other than kl."
+    )
+
+
+def _require_expert_kernel(module: ServedModule, group: Mapping[str, Any], default_format: str) -> None:
+    """Refuse experts of a byte a weight that vLLM has no method for."""
+    name, weights, inputs = group.get("format") or default_format, group.get("weights"), group.get("input_activations")
+    if not weights or name not in _BYTE_FORMATS:
+        return
+    kind, strategy = weights.get("type", "int"), weights.get("strategy")
+    by = (inputs or {}).get("strategy")
+    is_run = (inputs or {}).get("type", "int") == kind and (kind, strategy, by) in _BYTE_EXPERTS
+    if not is_run or (kind, strategy, weights["num_bits"]) == ("int", "group", 8):
+        rounded = f"{inputs.get('type', 'int')} inputs scaled by {by}" if inputs else "unrounded inputs"
+        raise InputError(
+            f"config.json gives {module.prefix} {name} weights scaled by {strategy} and {rounded}, and vLLM has no "
+            "such kernel for experts. Decode it with `m3q convert --target bf16`."
+        )
 
 
 class CompressedTensorsReading:
@@ -87,7 +141,8 @@ class CompressedTensorsReading:
         self._ignored: list[str] = section.get("ignore") or []
         groups = (section.get("config_groups") or {}).values()  # there are none if only the cache is quantized
         self._groups = {target: group for group in groups for target in group["targets"]}
-        self._targets = {target: _method_of(group, section.get("format", "")) for target, group in self._groups.items()}
+        self._format: str = section.get("format", "")
+        self._targets = {target: method_of(group, self._format) for target, group in self._groups.items()}
         self._patterns = [entry for entry in self._targets if entry.startswith("re:")]
         self._ignored_names = set(self._ignored)
         self._ignored_patterns = [entry for entry in self._ignored if entry.startswith("re:")]
@@ -96,26 +151,30 @@ class CompressedTensorsReading:
         if not module.is_routed and (whole := self._target(module.prefix)) and not self._is_ignored(module.asked[0]):
             return agreed(module, [whole])
         asked = module.asked
-        if module.is_routed and not any(_matches(pattern, asked[0]) for pattern in self._patterns):
+        if module.is_routed and not any(matches(pattern, asked[0]) for pattern in self._patterns):
             asked = asked[:3]  # a list of names can hold only the checkpoint's own
+        if module.is_routed and not self._is_ignored(asked[0]):
+            group = self._groups.get(self._entry(asked[0]) or _EVERY_LINEAR, {})
+            _require_expert_kernel(module, group, self._format)
         return agreed(module, (self._method(name, is_linear=module.members[0].kind is not Kind.HEAD) for name in asked))
 
     def rules(self) -> Iterable[Rule]:
         for entries, quantizes in ((self._targets, True), (self._ignored, False)):
             for entry in entries:
                 if entry.startswith("re:"):
-                    yield Rule(entry, quantizes, partial(_matches, entry))
+                    yield Rule(entry, quantizes, partial(matches, entry))
                 elif "." in entry:  # the others name classes
                     yield Rule(entry, quantizes)
 
     def settings(self, stored: StoredWeight, names: Sequence[str]) -> dict[str, Any] | None:
         """Return the settings of a matrix's group: one that names it, or else the first in its format."""
+        kind = stored.format.compressed_tensors_name, stored.scheme.bits
         fitting = [
             target
             for target, method in self._targets.items()
-            if (method.scheme.format.name, method.scheme.bits) == (stored.format.name, stored.scheme.bits)
+            if (method.scheme.format.compressed_tensors_name, method.scheme.bits) == kind
         ]
-        naming = (target for name in names for target in fitting if _matches(target, name))
+        naming = (target for name in names for target in fitting if matches(target, name))
         target = next(naming, _EVERY_LINEAR if _EVERY_LINEAR in fitting else next(iter(fitting), None))
         if target is None:
             return None
@@ -123,29 +182,16 @@ class CompressedTensorsReading:
         return {key: value for key, value in group.items() if key not in ("targets", "format", "weights")}
 
     def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
-        format = stored.format
-        if format.always_rounds_inputs:
-            return Activations(format)
-        inputs = (self.settings(stored, names) or {}).get("input_activations")
-        if not inputs:
-            return None
-        if format.input_scale_suffix:
-            return Activations(format, format.input_scale_suffix)
-        size = None if inputs.get("strategy") == "token" else inputs.get("group_size") or 0
-        is_dynamic = inputs.get("dynamic") and inputs.get("symmetric", True) and size != 0
-        if is_dynamic and (found := input_format(inputs.get("type"), inputs["num_bits"], size)):
-            return Activations(found)
-        raise InputError(
-            f"config.json rounds the inputs of {stored.module} in a way that m3q does not follow ({inputs!r:.200}). "
-            "Score it with --backend vllm or --url, on tasks other than kl."
-        )
+        return activations_of(stored, (self.settings(stored, names) or {}).get("input_activations"))
 
     def _is_ignored(self, name: str) -> bool:
-        return name in self._ignored_names or any(_matches(entry, name) for entry in self._ignored_patterns)
+        return name in self._ignored_names or any(matches(entry, name) for entry in self._ignored_patterns)
+
+    def _entry(self, name: str) -> str:
+        return name if name in self._targets else next((e for e in self._patterns if matches(e, name)), "")
 
     def _target(self, name: str) -> Method | None:
-        entry = name if name in self._targets else next((e for e in self._patterns if _matches(e, name)), "")
-        return self._targets.get(entry)
+        return self._targets.get(self._entry(name))
 
     def _method(self, name: str, is_linear: bool) -> Method:
         if self._is_ignored(name):

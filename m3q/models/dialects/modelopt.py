@@ -7,6 +7,7 @@ from typing import Any
 
 from m3q import __version__
 from m3q.formats.base import Activations
+from m3q.formats.scaled import STATIC_SCALE
 from m3q.formats.table import FORMATS, PLAIN, format_named
 from m3q.models.dialects.reading import Rule, agreed, cache_scheme
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
@@ -125,6 +126,8 @@ class ModelOptReading:
 
     def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
         format = stored.format
+        if not format.input_scale_suffix and any(format.modelopt_algorithms.values()):
+            return Activations(format, STATIC_SCALE)
         if not format.input_scale_suffix:
             return Activations(format) if format.always_rounds_inputs else None
         if self._has_nvfp4_experts:  # vLLM scales each token itself, and ignores the stored placeholders

@@ -34,6 +34,8 @@ def cache_scheme(section: Mapping[str, Any]) -> dict[str, Any] | None:
     """How the key-value cache is to be rounded, from any dialect, in the terms of compressed-tensors."""
     places = [place for place in (section.get("quantization"), section) if isinstance(place, Mapping)]
     found = next((place[key] for key in CACHE_KEYS for place in places if place.get(key)), None)
+    if isinstance(export := section.get("export"), Mapping) and export.get("kv_cache_group"):  # Quark's
+        found = found or "FP8"
     if not found:
         return None
     if isinstance(found, Mapping):

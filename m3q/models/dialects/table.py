@@ -10,7 +10,9 @@ from m3q.formats.base import Activations
 from m3q.formats.table import PLAIN
 from m3q.models.dialects import compressed_tensors, modelopt
 from m3q.models.dialects.auto_round import GPTQ, AutoRoundReading, GptqReading
+from m3q.models.dialects.awq import AwqReading
 from m3q.models.dialects.fp8 import Fp8Reading
+from m3q.models.dialects.quark import QuarkReading
 from m3q.models.dialects.reading import Reading, Rule, agreed
 from m3q.models.index import PLAIN_METHOD, Method, StoredWeight
 from m3q.models.served import ServedModule
@@ -35,6 +37,8 @@ _READINGS: dict[str, Callable[[Mapping[str, Any]], Reading]] = {
     modelopt.NAME: modelopt.ModelOptReading,
     "mxfp8": modelopt.ModelOptReading,
     "fp8": Fp8Reading,
+    "awq": AwqReading,
+    "quark": QuarkReading,
 }
 
 

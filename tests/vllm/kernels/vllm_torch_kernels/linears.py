@@ -16,11 +16,16 @@ class PackedIntegerKernel(MPLinearKernel):
 
     @classmethod
     def can_implement(cls, config):
-        return not config.zero_points, "zero points are not implemented"
+        return True, None
 
     def process_weights_after_loading(self, layer):
-        words, scales = getattr(layer, self.w_q_name).data, getattr(layer, self.w_s_name).data
-        layer.decoded = decode_packed(words, scales, self.config.weight_type.size_bits)
+        def outputs_first(name):
+            parameter = getattr(layer, name)
+            return parameter.data.T if getattr(parameter, "output_dim", 0) else parameter.data
+
+        zeros = outputs_first(self.w_zp_name) if self.config.zero_points else None
+        words, scales = outputs_first(self.w_q_name), outputs_first(self.w_s_name)
+        layer.decoded = decode_packed(words, scales, self.config.weight_type.size_bits, zeros)
 
     def apply_weights(self, layer, x, bias=None):
         return torch.nn.functional.linear(x, layer.decoded.to(x.dtype), bias)
