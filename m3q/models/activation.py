@@ -18,6 +18,10 @@ class Activation:
     def numbers(self) -> tuple[float, float, float]:
         return float(self.alpha), float(self.beta), float(self.limit)
 
+    @property
+    def is_linear_in_up(self) -> bool:
+        return not self.beta and math.isinf(self.limit)
+
     def __call__(self, gate_up: torch.Tensor) -> torch.Tensor:
         gate, up = self._operands(gate_up)
         return gate * torch.sigmoid(self.alpha * gate) * up

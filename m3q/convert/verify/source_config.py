@@ -40,12 +40,14 @@ _COMMON_DEFAULTS = {
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-def compare_configs(family: Family, config: Config, source: Config, has_tower: bool, findings: Findings) -> None:
+def compare_configs(
+    family: Family, config: Config, source: Config, has_tower: bool, findings: Findings, *, is_pruned: bool = False
+) -> None:
     found, wanted = (_settings(family, each, has_tower) for each in (config, source))
     unknown = []
     for path in sorted(found.keys() | wanted.keys()):
         ours, theirs = found.get(path), wanted.get(path)
-        if ours == theirs:
+        if ours == theirs or (is_pruned and path == family.schema.key("experts")):
             continue
         key = path.rpartition(".")[2]
         difference = f"config.json has {path} {ours!r:.80}, and the source's has {theirs!r:.80}. Restore it."

@@ -89,6 +89,7 @@ class Family:
     head_names: tuple[str, ...] = ("lm_head",)
     vision: Vision | None = None
     stacks_experts: bool = False  # whether the official checkpoint has a layer's experts in two tensors
+    norm_offset: float = 0.0  # a norm's gain is its stored weight plus this
     has_f32_routers: bool = False  # in the official checkpoint
     thinking_tags: tuple[str, str] | None = None  # around the reasoning that comes before an answer
     draft_layers: range = range(0)  # multi-token prediction, numbered after the last layer; `with_config` sets it

@@ -301,6 +301,7 @@ MINIMAX_M3 = Family(
     head_names=("language_model.lm_head", "lm_head"),
     serving=M3_SERVING,
     vision=M3_VISION,
+    norm_offset=1.0,
     has_f32_routers=True,
     thinking_tags=("<mm:think>", "</mm:think>"),
 )
