@@ -63,7 +63,7 @@ class BudgetTarget:
         cls, source: Source, recipe: Recipe, work: WorkFolder, progress: Progress, drawn: CalibrationSet | None = None
     ) -> "BudgetTarget":
         """Check the budget and the headers before the calibration data, which may take minutes to fetch."""
-        problem = fitting_problem(source, recipe)
+        problem = (_problem if work.began_in_version_1() else fitting_problem)(source, recipe)  # see `_as_begun`
         index = _sound_index(source, progress)
         output = Output.of(work, source, index, holder=source)
         problem = _fitting(_as_begun(replace(problem, model=Blueprint.indexed(index)), output))
@@ -162,7 +162,11 @@ def _as_begun(problem: Problem, output: Output) -> Problem:
 
 def fitting_problem(source: Source, recipe: Recipe) -> Problem:
     """Refuse a budget that the config alone shows to be impossible."""
-    return _fitting(Problem.of(read_config(source.folder), recipe).with_draft(source.folder))
+    return _fitting(_problem(source, recipe))
+
+
+def _problem(source: Source, recipe: Recipe) -> Problem:
+    return Problem.of(read_config(source.folder), recipe).with_draft(source.folder)
 
 
 def _fitting(problem: Problem) -> Problem:

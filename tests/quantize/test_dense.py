@@ -219,12 +219,12 @@ def test_costs_are_of_the_size_of_the_real_kl_and_a_narrow_head_gains_by_ldlq(ed
     assert kl_with(head, lambda _: tuned) < 0.7 * kl_with(head, plainly(3))
 
 
-@pytest.mark.parametrize("flag", ["--size", "--gpus"])
-def test_run_that_0_1_0_began_keeps_its_dense_bits_through_two_restarts(tmp_path, monkeypatch, flag):
+# 0.1.0 counted on 95% of the last card, where vLLM's margin would now leave nothing.
+@pytest.mark.parametrize(("flag", "limit"), [("--size", None), ("--gpus", "1xH100"), ("--gpus", "1x3GiB")])
+def test_run_that_0_1_0_began_keeps_its_dense_bits_through_two_restarts(tmp_path, monkeypatch, flag, limit):
     with zipfile.ZipFile(Path(__file__).parents[1] / "stored/0.1.0.zip") as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
-    limit = "1xH100"
     if flag == "--size":  # that from which 0.1.0 would have derived this run's 3.2 bits
         problem = Problem.of(json.loads(Path("source/config.json").read_text()), Budget(bits=3.2, group_size=32))
         model = Blueprint.indexed(ModelIndex.open(Source.locate("source")))
