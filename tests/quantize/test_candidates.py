@@ -15,7 +15,7 @@ from m3q.formats import integer
 from m3q.formats.table import INT, format_named
 from m3q.kernels import tuning_torch
 from m3q.quantize.candidates import carried_over, typical_errors
-from tests import real, runs, tiny
+from tests import manual, real, runs, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def test_integers_typical_errors_are_those_of_their_scale_search(group_size):
 
 
 def test_m3_on_two_96_gb_cards(m3):
-    found = api.plan(m3, gpus="2x96GB")
+    found = api.plan(m3, gpus="2x96GB", context="40k")
     integers, trellis = found["formats"]["int"], found["formats"]["trellis"]
     assert {key: found[key] for key in integers} == integers, "it is what quantize makes of the same flags"
     assert found["recommended"] == "trellis" and "--format trellis" in found["commands"]["quantize"]
@@ -61,12 +61,13 @@ def test_m3_on_two_96_gb_cards(m3):
     slowest = (each["quantizing"]["seconds_range"][1] for each in (trellis, integers))
     assert next(slowest) / next(slowest) == pytest.approx(1.25, abs=0.001)
 
-    at_8_bits = api.plan(m3, gpus="2x96GB", dense_bits=8, format="int")
+    at_8_bits = api.plan(m3, gpus="2x96GB", context="40k", dense_bits=8, format="int")
     assert max(integers["bytes_per_token"], trellis["bytes_per_token"]) <= 0.85 * at_8_bits["bytes_per_token"]
     assert found["dense_widths_assumed"] and not at_8_bits["dense_widths_assumed"]
     assert (found["dense_widths"]["head"], at_8_bits["dense_widths"]["head"]) == (8, 16)
-    shown = runs.command("plan", m3, "--gpus", "2x96GB").stdout
-    assert "widths are assumed" in shown and f"{trellis['tokens_per_second_ceiling']:.0f}" in shown
+    shown = runs.command("plan", m3, "--gpus", "2x96GB", "--context", "40k").stdout
+    in_manual = manual.blocks(manual.ROOT / "docs/plan.md", "text")[0]
+    assert in_manual.partition("\n")[2].partition("Quantizing")[0] in shown and "widths are assumed" in in_manual
 
 
 @pytest.mark.parametrize("output", [None, "plan.json"])
