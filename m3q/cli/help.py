@@ -30,7 +30,7 @@ class CommandWithHelp(Command):
             if record := parameter.get_help_record(ctx):
                 term, meaning = record
                 name = (getattr(parameter, "rich_help_panel", None) or _GENERAL) if term[0] == "-" else _ARGUMENTS
-                term = parameter.metavar if name == _ARGUMENTS else term
+                term = str(parameter.metavar) if name == _ARGUMENTS else term
                 groups.setdefault(name, []).append((term, _DESCRIBED_DEFAULT.sub(r"[default: \1]", meaning)))
         for name in sorted(groups, key=lambda name: name == _GENERAL):
             with formatter.section(name):
