@@ -27,7 +27,7 @@ def load_source(name: str) -> Any:
 @torch.no_grad()
 def swap_in(model: Any, checkpoint: Path) -> None:
     """Overwrite every weight with the checkpoint's, decoded."""
-    quantized = Model.open(checkpoint)
+    quantized = Model.load(Source.locate(str(checkpoint), any_format=True))
     for name, parameter in model.named_parameters():
         role = quantized.family.role_of(split_name(name)[0])
         if is_stack(role):

@@ -7,6 +7,10 @@ class InputError(Exception):
     """Refused input. The message names the thing, the cause and the way out; the exit status is 2."""
 
 
+class OtherRuntimeError(InputError):
+    """A sound checkpoint for another server than vLLM, given to a command that does not read it."""
+
+
 class CheckError(Exception):
     """A result failed its own check, and was not published. The exit status is 1."""
 

@@ -14,6 +14,7 @@ PLACES = {"SRC": "m3", "MiniMaxAI/MiniMax-M3": "m3", "MiniMaxAI/MiniMax-M2.7": "
 PUBLISHED = "aquaman164/MiniMax-M3-AutoRound-3.2bit-longctx"
 # What needs a GPU, a server or a download has a stand-in. Other tests run the real thing.
 STAND_INS = {"0,1": "cpu", "kl,mmlu": "kl", "owner/name:config:split": "chats.jsonl", "FILE": "chats.jsonl"}
+STAND_INS |= {"IQ3_S-XXS.gguf": "CKPT", "owner/name-GGUF:Q4_K_M": "A", "EXL3_FOLDER": "B"}
 ONLY_PARSED = {"--url", "--nnodes"}
 SMALL = {
     "quantize": ("--samples", 2, "--seq-len", 32, "--overwrite"),

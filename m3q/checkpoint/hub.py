@@ -37,6 +37,16 @@ def snapshot(repo: str, revision: str | None, skipped: Sequence[str], wanted: li
         ) from error
 
 
+def file_names(repo: str, folder: Path) -> list[str]:
+    """Of every file at the commit of this snapshot. With no hub to ask, of those in the cache."""
+    from huggingface_hub import HfApi
+
+    try:
+        return HfApi().list_repo_files(repo, revision=folder.name)
+    except Exception:  # offline mode and each HTTP client raise types of their own
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
 @dataclass(frozen=True)
 class RemoteFile:
     repo: str
@@ -97,7 +107,7 @@ class RemoteFile:
         if reply.status_code not in (200, 206):
             raise InputError(
                 f"The hub did not supply {self.name} of {self.repo} (HTTP {reply.status_code}). "
-                "m3q reads safetensors files only, and a private model needs HF_TOKEN."
+                "m3q reads no pickled weights, and a private model needs HF_TOKEN."
             )
         given, _, size = reply.headers.get("Content-Range", "").partition("/")
         if not given.startswith(f"bytes {start}-") or not size.isdecimal():

@@ -169,7 +169,7 @@ def open_within(source: Source, capacity: int | None) -> Iterator[Checkpoint]:
             else tensor
             for name, tensor in described.tensors.items()
         }
-        yield _RemoteCheckpoint(described.folder, described.config, tensors, cache)
+        yield _RemoteCheckpoint(described.folder, described.config, tensors, cache, restore=described.restore)
 
 
 def check_capacity(
@@ -197,7 +197,7 @@ def clear_leftovers(source: Source) -> None:
 
 def _home(source: Source) -> Path:
     """Return the folder for range caches: beside the model's snapshots, on the disk meant for downloads."""
-    return source.folder.parents[1] / _FOLDER
+    return source.root.parents[1] / _FOLDER
 
 
 @contextmanager

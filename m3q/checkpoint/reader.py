@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ _DESCRIPTIONS = re.compile(
 _BLOB = re.compile(r".*/blobs/([0-9a-f]{2}/)?[0-9a-f]{40,64}")
 
 HeaderReader = Callable[[Path], Mapping[str, StoredTensor]]
+Restore = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
     tensors: Mapping[str, StoredTensor]
+    restore: Mapping[str, Restore] = field(default_factory=dict, kw_only=True)  # undoes a conversion to GGUF
 
     @classmethod
     def open(cls, folder: Path, header_of: HeaderReader = read_header) -> "Checkpoint":
@@ -57,7 +59,8 @@ class Checkpoint:
 
     def read(self, name: str, device: torch.device = CPU, *, index: int | None = None) -> torch.Tensor:
         """One tensor, or only its slice at `index` of the first dimension."""
-        return read_tensor(self.tensors[name], device, index)
+        tensor = read_tensor(self.tensors[name], device, index)
+        return self.restore[name](tensor) if name in self.restore else tensor
 
     def expect(self, names: Sequence[str]) -> None:
         """Hint that these tensors are read next, so that a checkpoint on the hub can prefetch them."""

@@ -150,6 +150,7 @@ class Shard:
 def require_disk(wanted: Sequence[tuple[Path, int]]) -> None:
     """Refuse unless each folder has room for that many more bytes. Folders on one disk add up."""
     by_disk: Counter[int] = Counter()
+    wanted = [(next(each for each in (path, *path.parents) if each.exists()), size) for path, size in wanted]
     for folder, size in wanted:
         by_disk[folder.stat().st_dev] += size
     for folder, _ in wanted:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import prod
 
-from m3q.checkpoint.source import Source
+from m3q.checkpoint.source import GgufSource, Source
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.roles import DENSE_KINDS, GATE_UP, Kind
 
@@ -33,7 +33,7 @@ class Inspection:
 
 
 def inspect(name: str) -> Inspection:
-    index = ModelIndex.open(Source.locate(name))
+    index = ModelIndex.open(source := Source.locate(name, any_format=True))
     inventory = index.inventory
     sizes: Counter[str] = Counter()
     formats: dict[str, set[str]] = defaultdict(set)
@@ -58,7 +58,7 @@ def inspect(name: str) -> Inspection:
 
     return Inspection(
         family=index.family.model_types[0],
-        layout=_layout(index),
+        layout="llama.cpp" if isinstance(source, GgufSource) else _layout(index),
         text_only=not index.vision_tensors,
         quant_method=quantization_section(index.config).get("quant_method"),
         expert_bits=index.expert_bits,

@@ -16,16 +16,14 @@ from m3q.configs.budget import Cache
 from m3q.configs.evaluation import NO_REFERENCE
 from m3q.configs.manifest import Manifest
 from m3q.configs.progress import Progress
-from m3q.configs.stored import parse_json, read_json
 from m3q.errors import InputError
 from m3q.formats.base import Format
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.model import Model
-from m3q.models.tokenizer import adapter_overrides, load_tokenizer
+from m3q.models.tokenizer import generation_settings, load_tokenizer
 
 _PROBED_WEIGHTS = 16
 _PROBE_BYTES = 1 << 28
-_GENERATION = "generation_config.json"
 _NAME_IT = f"Name the original with --reference, or use --reference {NO_REFERENCE}."
 
 
@@ -130,9 +128,7 @@ class EvalModel:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        if adapted := adapter_overrides(self.source).get(_GENERATION):
-            return parse_json(adapted, _GENERATION)
-        return read_json(path) if (path := self.source.folder / _GENERATION).is_file() else {}
+        return generation_settings(self.source)
 
     @cached_property
     def end_tokens(self) -> set[int]:
@@ -146,7 +142,7 @@ def find_references(candidates: Sequence[EvalModel], given: str | None, progress
     if given == NO_REFERENCE:
         return [None] * len(candidates)
     if given:
-        named = EvalModel.of(Source.locate(given))
+        named = EvalModel.of(Source.locate(given, any_format=True))
         references = [_with_adapter_of(candidate, named) for candidate in candidates]
     else:
         originals = {candidate: _original(candidate) for candidate in candidates if candidate.manifest}

@@ -37,7 +37,7 @@ def evaluate(
         progress.say("--data and --num-fewshot are for lm-eval's tasks, and have no effect here. See --text.")
     if evaluation.tasks == (KL,) and evaluation.temperature is not None:
         progress.say(f"{KL} samples nothing, so --temperature has no effect here.")
-    sources = [Source.locate(name) for name in names]
+    sources = [Source.locate(name, any_format=True) for name in names]
     harness_tasks = _harness_tasks(evaluation)  # first, since opening a large model takes a while
     models = [EvalModel.of(source).as_candidate(evaluation.cache) for source in sources]
     originals = find_references(models, evaluation.reference, progress)

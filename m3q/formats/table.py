@@ -1,6 +1,7 @@
 """The table of formats. A new one needs its own file, and a place in `FORMATS`."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ import torch
 from m3q.errors import InputError
 from m3q.formats.awq import Awq
 from m3q.formats.base import Format, Scheme
+from m3q.formats.exl3 import EXL3_FORMATS
 from m3q.formats.fp8 import BlockFp8, Mxfp8
+from m3q.formats.ggml import GGML_FORMATS
 from m3q.formats.gptq import Gptq
 from m3q.formats.kv_cache import CACHE_SUFFIXES
 from m3q.formats.mxfp4 import Mxfp4, QuarkMxfp4
@@ -38,8 +41,11 @@ FORMATS: tuple[Format, ...] = (
 )
 PLAIN = Plain().scheme()
 INT = Gptq()  # the default for experts, and the format of dense matrices
+# By `quant_method`, those of other servers than vLLM, which only `inspect` and `eval` read.
+EXL3, GGUF = "exl3", "gguf"
+OTHER_RUNTIMES: dict[str, tuple[Format, ...]] = {EXL3: EXL3_FORMATS, GGUF: tuple(GGML_FORMATS.values())}
 
-WEIGHT_SUFFIXES = frozenset(suffix for each in FORMATS for suffix in each.suffixes)
+WEIGHT_SUFFIXES = frozenset(suffix for each in chain(FORMATS, *OTHER_RUNTIMES.values()) for suffix in each.suffixes)
 # These say how a server should round activations and caches. No weight's value depends on them.
 INPUT_SUFFIXES = frozenset(each.input_scale_suffix for each in FORMATS if each.input_scale_suffix)
 ACTIVATION_SUFFIXES = INPUT_SUFFIXES | CACHE_SUFFIXES | {STATIC_ZERO_POINT}
@@ -47,6 +53,8 @@ ACTIVATION_SUFFIXES = INPUT_SUFFIXES | CACHE_SUFFIXES | {STATIC_ZERO_POINT}
 
 def formats_for(section: Mapping[str, Any]) -> tuple[Format, ...]:
     """The table, with the settings of a checkpoint's `quantization_config`."""
+    if own := OTHER_RUNTIMES.get(str(section.get("quant_method"))):
+        return (*own, PLAIN.format)
     return tuple(each.configured(section) for each in FORMATS)
 
 

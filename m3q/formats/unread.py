@@ -7,7 +7,7 @@ from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
 from m3q.formats import awq, declared
 from m3q.formats.gptq import VERSION_2_PACKINGS
-from m3q.formats.table import FORMATS, compressed_tensors_scheme
+from m3q.formats.table import FORMATS, OTHER_RUNTIMES, compressed_tensors_scheme
 
 _METHODS = {AUTO_ROUND, MIXED, "gptq", *(dialect for each in FORMATS for dialect in each.dialects)}
 _PACKINGS = ("auto_round:auto_gptq", awq.AUTO_ROUND_PACKING, *VERSION_2_PACKINGS)
@@ -33,6 +33,8 @@ def _unread(section: Mapping[str, Any]) -> Iterator[str]:
     method = section.get("quant_method")
     if str(method).startswith("modelopt") or "quant_algo" in section:  # it goes by several names, or by none
         method = "modelopt"
+    if str(method) in OTHER_RUNTIMES:
+        return
     if method is None and {"bits", "group_size"} <= section.keys() and section.keys().isdisjoint({"sym", "desc_act"}):
         yield "MLX's format"
     if method is not None and method not in _METHODS:

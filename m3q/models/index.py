@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from m3q.checkpoint.reader import read_config
 from m3q.checkpoint.side_files import MODELOPT_FILE
 from m3q.checkpoint.source import Source
 from m3q.configs.plan import GROUP_SIZES
@@ -110,10 +109,10 @@ def with_side_file(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any]
     return {**config, "quantization_config": described | cache}
 
 
-def require_known(folder: Path) -> Mapping[str, Any]:
+def require_known(source: Source) -> Mapping[str, Any]:
     """Return the config as vLLM sees it. A family or a format that m3q does not read is refused by its name."""
-    family_of(own := read_config(folder))
-    config = with_side_file(own, folder)
+    family_of(own := source.config())
+    config = with_side_file(own, source.folder)
     require_readable(quantization_section(config))
     return config
 
@@ -265,7 +264,7 @@ class ModelIndex:
 
     @classmethod
     def open(cls, source: Source) -> "ModelIndex":
-        config = require_known(source.folder)  # before the headers, which may be many and far away
+        config = require_known(source)  # before the headers, which may be many and far away
         return cls.of(config, source.specs())
 
     @property

@@ -68,7 +68,7 @@ class Model:
     @classmethod
     def load(cls, source: Source) -> "Model":
         """Open a source, downloading its weights if they are on the hub."""
-        require_known(source.folder)  # before the download
+        require_known(source)  # before the download
         return cls.of(source.downloaded(), source.adapter)
 
     @classmethod
@@ -253,6 +253,7 @@ class Model:
         try:
             is_large = role.kind in TABLE_KINDS and _splits_by_rows(stored)
             decoded = _decoded_by_rows(stored, parts, device, dtype) if is_large else stored.format.decode(parts)
+            decoded = decoded[tuple(map(slice, stored.shape[-decoded.ndim :]))]  # EXL3 pads its matrices
         except InputError as error:
             raise InputError(f"{stored.module} cannot be decoded. {error}") from error
         peak = torch.stack(decoded.aminmax()).abs().max().item()

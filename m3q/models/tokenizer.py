@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from m3q.checkpoint.reader import is_own, read_config
-from m3q.checkpoint.source import Source
+from m3q.checkpoint.source import GgufSource, Source
 from m3q.configs.stored import parse_json, require_fetched, require_small
 from m3q.errors import InputError
 
@@ -26,7 +26,7 @@ Overrides = dict[str, bytes | None]
 
 def load_tokenizer(source: Source, advice: str = _ADVICE) -> Any:
     """The adapter's tokenizer and template where it has them, and the base model's for the rest."""
-    base = _read(source.folder)
+    base = _own(source)
     files = _merged(base, source.adapter)
     tokenizer = _loaded(files, source, advice)
     if files != base:
@@ -36,14 +36,24 @@ def load_tokenizer(source: Source, advice: str = _ADVICE) -> Any:
 
 def adapter_overrides(source: Source) -> Overrides:
     """The side files that the adapter replaces, by name, with their content. None drops the base model's file."""
-    base = _read(source.folder)
+    base = _own(source)
     return _changes(base, _adapted(base, source))
+
+
+def generation_settings(source: Source) -> dict[str, Any]:
+    """Its generation_config.json, with any adapter's changes."""
+    content = adapter_overrides(source).get(_GENERATION) or _own(source).get(_GENERATION)
+    return parse_json(content, f"{_GENERATION} of {source.name}") if content else {}
 
 
 def tokenizer_overrides(source: Source) -> Overrides:
     """Return the files that make vLLM and transformers tokenize as `load_tokenizer` does, with any adapter's."""
-    base = _read(source.folder)
+    base = _own(source)
     return _changes(base, _with_plain_class(_adapted(base, source)))
+
+
+def _own(source: Source) -> Files:
+    return source.tokenizer_files() if isinstance(source, GgufSource) else _read(source.folder)
 
 
 def _read(folder: Path) -> Files:

@@ -15,7 +15,7 @@ from m3q.convert.verify.source import compare_with_source
 from m3q.convert.verify.structure import check_structure
 from m3q.convert.verify.tokenizer import check_tokenizer
 from m3q.convert.verify.values import check_values
-from m3q.errors import InputError
+from m3q.errors import InputError, OtherRuntimeError
 from m3q.models.index import ModelIndex
 from m3q.models.model import Model
 
@@ -24,7 +24,10 @@ from m3q.models.model import Model
 def verify(name: str, source_name: str | None = None, *, headers_only: bool = False, progress: Progress) -> Findings:
     if headers_only and source_name:
         raise InputError("--source compares weights, and --headers-only reads none. Drop one of them.")
-    checkpoint, findings = Source.locate(name), Findings()
+    try:
+        checkpoint, findings = Source.locate(name), Findings()
+    except OtherRuntimeError as error:
+        return Findings([str(error)])
     source = Source.locate(source_name) if source_name else None
     if source:
         source = _as_it_was_read(checkpoint, source)

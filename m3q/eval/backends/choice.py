@@ -212,6 +212,13 @@ def _given_cache(name: str, arguments: Sequence[str]) -> str | None:
 def _local_backend(model: EvalModel, evaluation: Evaluation, device: torch.device) -> tuple[Backend, str]:
     if model.source.adapter:
         return Backend.TORCH, "its adapter is merged as it is read"
+    if format := model.source.other_format:
+        if evaluation.backend is Backend.VLLM:
+            raise InputError(
+                f"{model.name} is in the {format} format, which m3q does not serve with vLLM. "
+                "Use --backend torch, or --url with a server that reads it."
+            )
+        return Backend.TORCH, f"m3q does not serve {format} with vLLM"
     has_vllm = find_spec("vllm") is not None
     if evaluation.backend is Backend.VLLM and not has_vllm:
         raise InputError("vLLM is not installed here. Run `pip install 'm3q[vllm]'`, or use --backend torch.")

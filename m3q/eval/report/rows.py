@@ -136,7 +136,7 @@ def _kl_interval(result: Mapping[str, Any]) -> str:
 
 
 def require_own_card(source: Source) -> None:
-    if source.revision or not os.access(source.folder, os.W_OK):
+    if source.revision or not source.folder.is_dir() or not os.access(source.folder, os.W_OK):
         raise InputError(f"--update-card needs a folder that you can write to, and {source.name} is not one.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from m3q.configs.quantization import AUTO_ROUND, MIXED
 from m3q.errors import InputError
 from m3q.formats.base import Activations
-from m3q.formats.table import PLAIN
+from m3q.formats.table import OTHER_RUNTIMES, PLAIN
 from m3q.models.dialects import compressed_tensors, modelopt
 from m3q.models.dialects.auto_round import GPTQ, AutoRoundReading, GptqReading
 from m3q.models.dialects.awq import AwqReading
@@ -63,6 +63,8 @@ def refusing_malformed(way_out: str) -> Iterator[None]:
 def declared_activations(section: Mapping[str, Any], stored: StoredWeight, names: Sequence[str]) -> Activations | None:
     """How a server would round the inputs of a matrix, if it would."""
     if stored.scheme == PLAIN or section.get("quant_method") in (AUTO_ROUND, MIXED):  # which may list 22,000 modules
+        return None
+    if str(section.get("quant_method")) in OTHER_RUNTIMES:
         return None
     with refusing_malformed("Restore the checkpoint's own."):
         return reading_of(section).activations(stored, names)
