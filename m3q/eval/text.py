@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.resources import files
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class ScoredText:
 
     @cached_property
     def predicts_assistant(self) -> np.ndarray:
-        """Marks the places at which the next token is in an assistant's turn."""
+        """Marks the places at which the next token is one that the assistant writes."""
         return (np.roll(self.roles, -1) == ROLES.index("assistant")) & self.has_successor
 
     @cached_property
@@ -69,6 +69,35 @@ class ScoredText:
         """Marks each source's tokens. It is empty if there is only one."""
         names = dict.fromkeys(self.sources.tolist())
         return {name: self.sources == name for name in names} if len(names) > 1 else {}
+
+
+class _Frame(NamedTuple):
+    """The tokens that a template puts around every reply. Of these, a model writes only the first of the ending."""
+
+    header: list[int]
+    ending: list[int]
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> "_Frame":
+        """Find what two unlike replies have in common."""
+        replies = {"content": "1"}, {"content": "Yes", "reasoning_content": "Easy"}
+        chats = (Chat([{"role": "user", "content": "Go."}, {"role": "assistant", **reply}]) for reply in replies)
+        one, other = (encoder.turns(chat)[-1].ids.tolist() for chat in chats)
+        return cls(_common_start(one, other), _common_start(one[::-1], other[::-1])[::-1])
+
+    def split(self, turn: Turn) -> list[Turn]:
+        """Give the frame of an assistant's turn the role `system`, which the template's preamble has too."""
+        if turn.role != "assistant":
+            return [turn]
+        ids = turn.ids.tolist()
+        start, has_ending = len(_common_start(ids, self.header)), self.ending == ids[-len(self.ending) :]
+        end = max(len(ids) - has_ending * (len(self.ending) - 1), start)
+        parts = map(Turn, ("system", "assistant", "system"), np.split(turn.ids, [start, end]))
+        return [part for part in parts if len(part.ids)]
+
+
+def _common_start(one: Sequence[int], other: Sequence[int]) -> list[int]:
+    return [ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
 def users_text(paths: Sequence[Path], windows: Sequence[Sequence[np.ndarray]]) -> ScoredText:
@@ -157,11 +186,12 @@ def _tokens(path: Path | None, tokenizer: Any, count: int, length: int, vocab_si
 def _read(rows: Iterable[Row | None], encoder: Encoder, count: int, length: int, limit: int) -> tuple[np.ndarray, int]:
     """Up to `count` ids and roles, with at most `limit` from a chat; and how many chats gave them."""
     trimmer, selector = ChatTrimmer(), TurnSelector(length)
-    turns, total, chats = list[Turn](), 0, 0
+    turns, total, chats, frame = list[Turn](), 0, 0, cache(lambda: _Frame.of(encoder))
     for row in filter(None, rows):
         if isinstance(row, Chat):
             chat = shortened(trimmer.without_repeats(row), limit * CHARS_PER_TOKEN)
-            found, chats = selector.select(encoder.turns(chat), limit), chats + 1
+            found = [part for turn in selector.select(encoder.turns(chat), limit) for part in frame().split(turn)]
+            chats += 1
         else:
             if isinstance(row, Tokens):
                 check_ids(row, encoder.vocab_size)

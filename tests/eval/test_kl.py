@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import math
@@ -7,6 +8,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -22,6 +24,11 @@ from tests.eval import tasks
 from tests.vllm.decoded import decoded_twin
 
 FLAGS = "--limit", 3, "--seq-len", 100  # M3's indexer keeps two blocks of seven
+# Like M3's, with one token for each thinking tag.
+FRAMED = (
+    "{% for m in messages %}<s>{{ m.role }}\n{% if m.reasoning_content %}({{ m.reasoning_content }}{% endif %}"
+    "{{ ')' * (m.role == 'assistant') }}{{ m.content }}</s>\n{% endfor %}"
+)
 
 
 @pytest.fixture
@@ -43,6 +50,7 @@ def whole_model_pass(folder, windows):
 
 
 @pytest.mark.parametrize("family", ["m3", "granite"])
+@pytest.mark.usefixtures("no_plots")
 def test_streamed_figures_equal_transformers(trained, made, tmp_path, text_file, family, monkeypatch):
     monkeypatch.setattr("m3q.eval.trace._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
     result = runs.evaluate(made(family, "narrow"), tmp_path / "out", "kl", "--text", text_file, *FLAGS)["results"]["kl"]
@@ -87,6 +95,7 @@ def test_several_checkpoints_share_the_references_pass_and_survive_an_interrupti
     assert runs.evaluate(first, tmp_path / "out", "kl", *FLAGS, "--fresh")["results"] == alone["results"]
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_layer_is_freed_before_the_next_is_read(made, tmp_path, monkeypatch):
     layer, weights = RaggedModel.layer, []
 
@@ -106,6 +115,7 @@ def test_a_layer_is_freed_before_the_next_is_read(made, tmp_path, monkeypatch):
     assert weights
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_bound_on_kl_is_a_gate(made, tmp_path):
     assert (
         "over the bound"
@@ -116,6 +126,7 @@ def test_bound_on_kl_is_a_gate(made, tmp_path):
     assert runs.evaluate(made("m2", "mixed"), tmp_path / "out", "kl", *FLAGS, "--max-kl", 1)["ok"]
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_notes_say_what_kl_ignores(made, tmp_path):
     with tasks.server(lambda body: tasks.completion(tiny.tokenizer().decode(body["prompt"]))) as (url, _):
         flags = "--limit", 1, "--seq-len", 16, "--context", 128, "--url", url, "--reference-url", url, "--max-drop", 0
@@ -136,6 +147,7 @@ def test_reference_too_large_to_download_is_refused_before_any_layer_runs(made, 
     assert "more on the disk" in runs.evaluate(candidate, tmp_path / "out", task, status=2)["error"]
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_unquantized_checkpoint_is_its_own_reference(trained, tmp_path):
     report = runs.evaluate(trained("m3"), tmp_path / "out", "kl", "--limit", 1, "--seq-len", 32)
     assert report["results"]["kl"]["candidate"] == 0 and "indexer acts only past 32" in report["notes"][0]
@@ -162,6 +174,24 @@ def test_default_text_takes_its_kinds_in_turn():
     assert {*many.lengths} == {1024} and all(0.1 < marks.mean() < 0.3 for marks in many.by_source.values())
 
 
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (FRAMED, "(Hm.)Two.</s>)Four.</s>"),
+        (None, "<think>\nHm.\n</think>\n\nTwo.\n\nFour.</s>"),
+    ],
+)
+def test_assistant_tokens_are_those_that_the_model_writes(tmp_path, template, written):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.chat_template = template
+    turns = zip(["user", "assistant"] * 2, ["One?", "Two.", "Three?", "Four."], strict=True)
+    messages = [{"role": role, "content": content} for role, content in turns]
+    messages[1]["reasoning_content"] = "Hm."
+    tasks.write_rows(path := tmp_path / "chat.jsonl", [{"messages": messages}])
+    found = text.users_text([path], [text.text_windows(path, tokenizer, 1, 512, 258, [])])
+    assert tokenizer.decode(np.roll(found.windows[0], -1)[found.predicts_assistant]) == written
+
+
 @pytest.mark.usefixtures("no_plots")
 def test_kl_by_source_and_on_assistant_tokens_equal_transformers(trained, editable, tmp_path):
     def coarser(tensors):
@@ -185,7 +215,7 @@ def test_kl_by_source_and_on_assistant_tokens_equal_transformers(trained, editab
         return {"mean": pytest.approx(kl.mean().item(), rel=1e-3), "tokens": len(kl)}
 
     chat = by_token(f"<s>[user]import shlex, string</s>[assistant]{'x = 1' * 4}</s>")
-    plain, assistant = by_token(tiny.TRAINING_TEXT[:600]), figures(chat[-33:-1])
+    plain, assistant = by_token(tiny.TRAINING_TEXT[:600]), figures(chat[-22:-1])
     assert {key: result[key] for key in ("mean", "tokens")} == figures(torch.cat([chat, plain]))
     assert result["assistant"] == assistant
     assert result["by_source"] == {
