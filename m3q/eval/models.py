@@ -147,13 +147,18 @@ def find_references(candidates: Sequence[EvalModel], given: str | None, progress
     else:
         originals = {candidate: _original(candidate) for candidate in candidates if candidate.manifest}
         unrounded = (each for each in candidates if not each.is_rounded)
-        known = list(originals.values()) or sorted(unrounded, key=lambda each: -each.index.architecture.experts)[:1]
+        known = list(originals.values()) or sorted(unrounded, key=_wholeness, reverse=True)[:1]
         if not known:
             progress.say(f"{candidates[0].name} has no manifest to name its original, so it is scored alone.")
             return [None] * len(candidates)
         references = [originals.get(candidate) or _presumed_original(candidate, known) for candidate in candidates]
     distinct: dict[Source, EvalModel] = {}
     return [distinct.setdefault(reference.source, reference) for reference in references]
+
+
+def _wholeness(model: EvalModel) -> tuple[int, bool]:
+    """Ranks models as originals: by their experts, and then unquantized before FP8. Ties keep the given order."""
+    return model.index.architecture.experts, model.index.expert_bits >= 16
 
 
 def _ancestors(model: EvalModel, locate: Callable[[str], Source] = Source.locate) -> Iterator[EvalModel]:

@@ -12,7 +12,9 @@ from m3q.errors import InputError
 from m3q.eval.models import EvalModel, find_references
 from m3q.models.model import Model
 from tests import runs, tiny
+from tests.convert.test_values import as_block_fp8
 
+pytestmark = pytest.mark.usefixtures("no_plots")
 KL = "kl", "--limit", 1, "--seq-len", 32
 
 
@@ -101,7 +103,6 @@ def test_gate_needs_something_that_could_fail_it(made, trained, tmp_path):
         assert "against itself" in runs.evaluate(model, tmp_path / "out", *gate, *flags, status=2)["error"]
 
 
-@pytest.mark.usefixtures("no_plots")
 def test_copy_with_no_manifest_is_not_its_own_reference(trained, editable, adapted, tmp_path):
     source, (tuned, adapter) = trained("m2"), adapted
     copy = editable("m2", lambda tensors: tensors.update({k: -v for k, v in tensors.items() if ".w2." in k}))
@@ -114,13 +115,17 @@ def test_copy_with_no_manifest_is_not_its_own_reference(trained, editable, adapt
         references(tuned, copy)
 
 
+def test_unquantized_model_is_the_reference_of_its_fp8_copy_in_any_order(trained, tmp_path):
+    source, fp8 = trained("m2"), as_block_fp8(trained("m2"), tmp_path / "fp8")
+    assert references(fp8, source) == references(source, fp8) == [(source, None)] * 2
+
+
 def test_reference_stops_on_the_adapters_tokens(trained, adapted, tmp_path):
     adapter = shutil.copytree(adapted[1], tmp_path / "adapter")
     (adapter / "generation_config.json").write_text('{"eos_token_id": [257, 198]}')
     assert EvalModel.of(Source.locate(str(trained("m2"))).with_adapter(adapter)).end_tokens == {257, 198}
 
 
-@pytest.mark.usefixtures("no_plots")
 def test_each_candidate_has_its_own_original_in_any_order(made, trained, adapted, tmp_path):
     (tuned, adapter), plain, source = adapted, made("m2", "mixed"), trained("m2")
     for given in (None, source):
