@@ -2,7 +2,7 @@
 
 import re
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 from rich.console import Console
@@ -71,7 +71,7 @@ def _converse(session: "ChatSession", stdout: TextIO, terminal: Terminal) -> Non
     if is_typed := sys.stdin.isatty():
         terminal.say("/clear forgets the conversation. Ctrl-C stops a reply, and Ctrl-D or /exit ends.")
     with suppress(EOFError):
-        while (line := input("> " * is_typed).strip()) not in ("/exit", "/quit"):
+        while (line := _next_line(stdout).strip()) not in ("/exit", "/quit"):
             try:
                 if line == "/clear":
                     session.messages.clear()
@@ -81,6 +81,15 @@ def _converse(session: "ChatSession", stdout: TextIO, terminal: Terminal) -> Non
                 if not is_typed or type(error) not in (InputError, KeyboardInterrupt):  # SIGTERM raises a subclass
                     raise
                 terminal.say(str(error) or "Stopped. That turn is forgotten.")
+
+
+def _next_line(stdout: TextIO) -> str:
+    if not (sys.stdin.isatty() and stdout.isatty()):
+        return input("> " * sys.stdin.isatty())
+    with suppress(ImportError):  # without it a terminal has no arrow keys, and cuts a pasted line at 4 KB
+        import readline  # noqa: F401
+    with redirect_stdout(stdout):
+        return input("> ")
 
 
 def _stream(session: "ChatSession", message: str, stdout: TextIO, terminal: Terminal) -> None:
