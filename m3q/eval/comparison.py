@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy  # its `stats` is imported on first use, which takes over a second
 
 from m3q.errors import InputError
 from m3q.eval.tasks.graded import Graded, Metric
@@ -161,7 +161,7 @@ def resampled_interval(metric: Metric, less: Metric | None = None) -> Interval |
     try:
         with warnings.catch_warnings(action="ignore"):  # of odd resamples, hundreds of times over
             shift = metric.score - (less.score if less else 0) - value(range(count))
-            found = stats.bootstrap([np.arange(count)], value, n_resamples=rounds, **options)
+            found = scipy.stats.bootstrap([np.arange(count)], value, n_resamples=rounds, **options)
     except Exception:  # a task's aggregate is a program, and may insist on each sample once, or on both classes
         return None
     low, high = (float(end + shift) for end in found.confidence_interval)

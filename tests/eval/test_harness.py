@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from functools import partial
 
 import pytest
 
@@ -87,7 +88,12 @@ def test_perplexity_task_has_a_resampled_interval(trained, made, tmp_path):
     assert result["interval"][0] < result["delta"] < result["interval"][1] and not result["higher_is_better"]
 
 
-def test_groups_have_lm_evals_scores_and_only_the_outermost_is_judged(trained, made, tmp_path):
+def test_groups_have_lm_evals_scores_and_only_the_outermost_is_judged(trained, made, tmp_path, monkeypatch):
+    import lm_eval.tasks
+
+    # Reading lm-eval's own thousands of task files would be most of this test.
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", partial(lm_eval.tasks.TaskManager, include_defaults=False))
+
     def group(name, members, by_size):
         aggregate = [{"metric": "acc_norm", "weight_by_size": by_size}]
         (path := tmp_path / f"{name}.yaml").write_text(

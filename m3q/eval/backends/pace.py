@@ -26,9 +26,10 @@ def estimated_seconds(model: Model, placement: Placement, questions: Sequence[Qu
     tokens = [token for each in inputs[:_TIMED_TOKENS] for token in each[-_TIMED_TOKENS:]][:_TIMED_TOKENS]
     history, index = History(), model.architecture.moe_layers[0]
     hidden = ragged.begin([Run(tokens, 0, history)])
-    layer = ragged.layer(index)
+    started, layer = perf_counter(), ragged.layer(index)
     run = HeldLayer(layer, placement.is_packed) if index in placement.held else layer
-    seconds = _timed(run, hidden) * layers * sum(map(len, inputs)) / len(tokens)
+    seconds = (perf_counter() - started) * len(placement.held)  # to load them
+    seconds += _timed(run, hidden) * layers * sum(map(len, inputs)) / len(tokens)
     if not prompts:
         return seconds
 
