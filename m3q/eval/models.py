@@ -77,7 +77,8 @@ class EvalModel:
         sizes = Counter[str]()
         for stored in self.index.experts:
             sizes[stored.format.name] += self.index.bytes_of(stored)
-        return " + ".join(name for name, _ in sizes.most_common())
+        first, *others = (name for name, _ in sizes.most_common())
+        return " + ".join([first, *(name.removeprefix(f"{first.split()[0]} ") for name in others)])  # GGUF Q4_K + Q6_K
 
     @property
     def is_rounded(self) -> bool:

@@ -286,6 +286,10 @@ def test_pruned_rescaled_and_rotated_copies_are_compared_in_one_report(trained, 
     assert "did not write" in runs.command("eval", *folders, *flags, status=2).stderr
 
 
+def test_map_tells_apart_widths_that_m3q_never_writes():
+    assert len({*page._colours_of([3.0625, 3.4375, 4, 6.5625]).values()}) == 4
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [

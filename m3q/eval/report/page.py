@@ -30,7 +30,6 @@ _UNITS = {"GB": 1e9, "MB": 1e6, "kB": 1e3}
 _WIDTH_COLOURS: dict[float, str]
 _WIDTH_COLOURS = {2: "#d55e00", 3: "#f0c571", 4: "#56b4e9", 8: "#0b4f8a", 16: "#888888", 32: "#333333"}
 _WIDTH_COLOURS |= {1.5: "#8c2d04", 2.5: "#e6953a", 3.5: "#b5dcc0", 5: "#3f97d1", 6: "#2975b0"}
-_OTHER_WIDTH = "#cc79a7"
 
 
 def render_page(report: Mapping[str, Any], indexes: Sequence[ModelIndex], plot: Any) -> str:
@@ -93,22 +92,31 @@ def _clipped(text: str) -> str:
 
 
 def width_map(index: ModelIndex) -> bytes:
-    from matplotlib.colors import to_rgb
     from matplotlib.patches import Patch
 
     layers, experts = index.architecture.moe_layers, index.architecture.experts
     widths, (figure, panels) = [index.bit_widths(layer) for layer in layers], figure_of(2, height=4)
+    colours = _colours_of(sorted({bits for row in widths for column in row.values() for bits in column}))
     for panel, (key, title) in zip(panels, {"gate_up_bits": "Gate and up", "down_bits": "Down"}.items(), strict=True):
-        pixels = [[to_rgb(_WIDTH_COLOURS.get(bits, _OTHER_WIDTH)) for bits in row[key]] for row in widths]
+        pixels = [[colours[bits] for bits in row[key]] for row in widths]
         panel.imshow(
             pixels, aspect="auto", interpolation="none", extent=(-0.5, experts - 0.5, layers[-1] + 0.5, layers[0] - 0.5)
         )
         panel.set(title=title, xlabel="Expert", ylabel="Layer")
         panel.locator_params(integer=True)
-    used = sorted({bits for row in widths for column in row.values() for bits in column})
-    patches = [Patch(color=_WIDTH_COLOURS.get(bits, _OTHER_WIDTH), label=f"{bits:g} bits") for bits in used]
+    patches = [Patch(color=colour, label=f"{bits:g} bits") for bits, colour in colours.items()]
     figure.legend(handles=patches, loc="outside right upper")
     return svg_of(figure)
+
+
+def _colours_of(widths: Sequence[float]) -> dict[float, tuple[float, ...]]:
+    """m3q's own widths keep their colours from page to page. Others, such as GGUF's, are spread over a scale."""
+    from matplotlib import colormaps
+    from matplotlib.colors import to_rgb
+
+    if all(bits in _WIDTH_COLOURS for bits in widths):
+        return {bits: to_rgb(_WIDTH_COLOURS[bits]) for bits in widths}
+    return {bits: to_rgb(colormaps["viridis"]((rank + 0.5) / len(widths))) for rank, bits in enumerate(widths)}
 
 
 def error_by_layer(results: Mapping[str, Mapping[str, Any]]) -> bytes:
