@@ -8,6 +8,7 @@ import torch
 
 from tests import runs, tiny
 from tests.convert.exports import AWQ, by_auto_round
+from tests.convert.test_values import as_block_fp8
 from tests.runs import verify
 
 FED = {
@@ -116,6 +117,16 @@ def test_changed_norm_does_not_hide_in_the_error_of_quantized_matrices(made, tmp
     copy = runs.edited(made("m2", "by layer, dense 8"), tmp_path / "copy", lambda t: t[f"{norm}.weight"].mul_(gains))
     (problem,) = problems(copy, made("m2", None))
     assert problem.startswith(f"{norm} differs")
+
+
+def test_block_fp8_that_another_tool_decoded_to_f16_passes(trained, tmp_path):
+    def decode(tensors):
+        for name in [name for name in tensors if name.endswith("_scale_inv")]:
+            weight = name.removesuffix("_scale_inv")
+            tensors[weight] = (tensors[weight].float() * tensors.pop(name)).half()
+
+    source = as_block_fp8(trained("m2"), tmp_path / "fp8")
+    verify(runs.edited(source, tmp_path / "copy", decode, lambda c: c.pop("quantization_config")), "--source", source)
 
 
 def test_pruned_experts_are_traced_to_the_sources(trained, tmp_path):

@@ -122,7 +122,9 @@ class LayerComparison:
         if scheme == PLAIN:
             if role.kind in self.once_rounded and not before.format.is_coarse:
                 return LARGEST_ERROR[8 if role.kind is Kind.EMBEDDING else 2]
-            return ROUNDING_ERROR if is_rescaled else 0
+            # m3q decodes FP8 to BF16, and another tool may have decoded it to F16.
+            is_decoded_otherwise = before != PLAIN and self.model.unquantized(role).spec.dtype != "BF16"
+            return ROUNDING_ERROR if is_rescaled or is_decoded_otherwise else 0
         if scheme.format.holds(scheme, before) and not is_rescaled:
             return scheme.format.recode_error
         parts = (GATE, UP) if role.kind is Kind.EXPERT and role.part == DOWN else ()
