@@ -124,7 +124,12 @@ def convert(
     for key in ("routing_choices", "routing_changed"):
         if counts := [layer[key] for layer in manifest.layers.values() if key in layer]:
             result[key] = sum(counts)
-    return {"target": conversion.target.value, **result, "left_out": manifest.left_out}
+    return {
+        "target": conversion.target.value,
+        **result,
+        "left_out": manifest.left_out,
+        "upload": card.upload_command(folder),
+    }
 
 
 def verify(

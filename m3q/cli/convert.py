@@ -1,7 +1,8 @@
 """`m3q convert`: its flags and its summary."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -10,6 +11,7 @@ from m3q.cli import options
 from m3q.cli.summary import note_lines, size_lines
 from m3q.cli.terminal import Outcome, Terminal, conclude
 from m3q.configs.budget import Cache
+from m3q.configs.card import CARD_FILE
 from m3q.configs.manifest import MANIFEST_FILE, Manifest
 from m3q.configs.recipe import Activations, Conversion, DenseFormat, Dialect, RouterDtype, Target
 from m3q.configs.units import duration_text
@@ -71,7 +73,17 @@ def convert(
             *note_lines(manifest, found["notes"]),
             f"Next: {found['next']}",
             *([] if manifest.serving else ["(On several GPUs, use `m3q serve`, which adds the parallel sizes.)"]),
+            *_upload_lines(found, manifest),
         ]
         return Outcome(found, "\n".join(lines))
 
     conclude(work, as_json=as_json, debug=debug, runs_layers=target in (Target.NVFP4, Target.MXFP4))
+
+
+def _upload_lines(found: dict[str, Any], manifest: Manifest) -> list[str]:
+    from m3q.checkpoint.card import base_model
+
+    lines = [f"To put scores in its card: m3q eval {shlex.quote(found['output'])} --tasks kl --update-card"]
+    if not base_model(manifest.source):
+        lines.append(f"Its source was a folder, so add `base_model: OWNER/NAME` to the metadata in its {CARD_FILE}.")
+    return [*lines, f"To publish it: {found['upload']}"]

@@ -99,7 +99,9 @@ class Converted:
             },
         )
         return output.publish(
-            manifest, Serving(description, flags, bool(findings.plugin_reason), notes=notes), progress
+            manifest,
+            Serving(description, flags, bool(findings.plugin_reason), bool(index.vision_tensors), notes=notes),
+            progress,
         )
 
     def _own_files(self) -> dict[str, bytes]:

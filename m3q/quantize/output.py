@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from m3q.checkpoint.card import Serving, model_card
+from m3q.checkpoint.card import Serving, is_own_plot, model_card
 from m3q.checkpoint.checksums import InputFiles, cached_checksum
 from m3q.checkpoint.ownership import is_as_written, may_be_edited, require_ancestors_spared, require_replaceable
 from m3q.checkpoint.reader import CONFIG_FILE, INDEX_FILE
@@ -14,7 +14,7 @@ from m3q.checkpoint.side_files import SideFiles
 from m3q.checkpoint.source import Source
 from m3q.checkpoint.work import Identity, WorkFolder
 from m3q.checkpoint.writer import Entry, Shard, index_of, shard_name
-from m3q.configs.card import CARD_FILE
+from m3q.configs.card import CARD_FILE, PLOT_FILE
 from m3q.configs.manifest import MANIFEST_FILE, MEASUREMENT_FILE, PLAN_FILE, Manifest, library_versions
 from m3q.configs.progress import Progress
 from m3q.configs.stored import json_bytes
@@ -150,6 +150,8 @@ class Output:
         checksums = self.work.keep_staged([*manifest.files, CARD_FILE])
         files = sorted([*checksums, MANIFEST_FILE])
         manifest = replace(manifest, files=files, checksums=checksums, input_checksum=self.identity.checksum())
+        if is_own_plot(plot := self.work.output / PLOT_FILE):  # of the result that this one replaces
+            plot.unlink()
         self.work.publish(manifest, progress)
         return manifest
 

@@ -126,7 +126,8 @@ class BudgetTarget:
         index = layout.index
         is_official = index.family.serving.official_config(index.config) == index.config
         needs_converting = not is_official or bool(naming_faults(index.family, index.inventory))
-        serving = Serving(layout.description, serve_flags(index, manifest.serving), True, needs_converting)
+        flags = serve_flags(index, manifest.serving)
+        serving = Serving(layout.description, flags, True, bool(index.vision_tensors), needs_converting)
         return self.output.publish(manifest, serving, self.progress)
 
     def _staged_plan(self) -> Plan:

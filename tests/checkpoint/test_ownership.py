@@ -82,6 +82,7 @@ def test_scores_in_the_card_are_m3qs_own(made, tmp_path):
         "None have been"
         in (convert(made("m2", "mixed"), output, "bf16", "--overwrite").folder / "README.md").read_text()
     )
+    assert not (output / "m3q-kl.png").exists()
 
 
 def test_file_written_during_a_run_is_set_aside(made, tmp_path, monkeypatch):

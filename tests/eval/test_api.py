@@ -7,12 +7,13 @@ from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
+from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from m3q.configs.card import SCORES_SECTION
 from m3q.eval.backends.api import key_for
 from m3q.eval.comparison import compare
-from m3q.eval.report.rows import add_scores
+from m3q.eval.report.card import add_scores
 from m3q.eval.tasks.graded import Graded, Metric
 from tests import runs, tiny
 from tests.eval import tasks
@@ -359,7 +360,7 @@ def test_page_is_self_contained_and_keeps_text_as_text(gsm8k, made, tmp_path):
 
 def test_scores_join_the_model_card_once(gsm8k, made, tmp_path):
     folder = runs.convert(made("m2", "mixed"), tmp_path / "native").folder
-    before = (folder / "README.md").read_text().partition("## Scores")[0]
+    before = (folder / "README.md").read_text().partition("## Scores")[0].partition("\n---\n")[2]
     runs.evaluate(folder, tmp_path / "kl", "kl", "--limit", 1, "--seq-len", 32, "--update-card")
     head, _, tail = (folder / "README.md").read_text().rpartition("|\n")
     (folder / "README.md").write_text(f"{head}|\n\nThe owner's remark.\n{tail}")
@@ -367,7 +368,11 @@ def test_scores_join_the_model_card_once(gsm8k, made, tmp_path):
         for _ in range(2):
             gsm8k(url, "--update-card", checkpoint=folder)
     card = (folder / "README.md").read_text()
-    assert card.startswith(before) and card.count("## Scores") == 1 and "None have been" not in card
+    scores = {(each.dataset_name, each.metric_name): each.metric_value for each in ModelCard(card).data.eval_results}
+    assert scores["gsm8k (0-shot, chat, 6 samples)", "exact_match,strict-match"] == 0.8333
+    assert [name for _, name in scores].count("kl_divergence") == card.count("{type: gsm8k,") == 1
+    assert card.count("](m3q-kl.png)") == 1 and (folder / "m3q-kl.png").read_bytes().startswith(b"\x89PNG")
+    assert before in card and card.count("## Scores") == 1 and "None have been" not in card
     assert card.count("`exact_match,strict-match` | 6 | 1.000 | 0.833 | -0.167") == card.count("`mean KL`") == 1
     assert "| 0-shot, chat |" in card and card.count("|\n\nThe owner's remark.\n") == 1
     runs.verify(folder)

@@ -26,6 +26,7 @@ def imported_modules():
 def test_package_declares_all_that_it_imports():
     imported = {module.partition(".")[0] for module in imported_modules()} - sys.stdlib_module_names - {"m3q"}
     declared = {canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"]}
+    imported = {{"yaml": "pyyaml"}.get(module, module) for module in imported}
     assert set(map(canonicalize_name, imported)) - declared == OPTIONAL
 
 

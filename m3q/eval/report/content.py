@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from m3q.configs.budget import Cache
+from m3q.configs.card import PLOT_FILE, PLOT_SIGNATURE
 from m3q.configs.evaluation import KL, Evaluation
 from m3q.configs.manifest import WORK_FOLDER, library_versions
 from m3q.configs.stored import StoredFormat, replacing
@@ -35,8 +36,8 @@ _SETTINGS = (
     "max_kl",
 )
 REPORT_FORMAT = StoredFormat("m3q-report", 1)
-REPORT_FILE, PAGE_FILE, PLOT_FILE, _LOGS = "m3q-report.json", "m3q-report.html", "m3q-kl.png", "m3q-samples"
-_SIGNATURES = {PAGE_FILE: b"<title>m3q eval: ", PLOT_FILE: b"Software\0m3q"}
+REPORT_FILE, PAGE_FILE, _LOGS = "m3q-report.json", "m3q-report.html", "m3q-samples"
+_SIGNATURES = {PAGE_FILE: b"<title>m3q eval: ", PLOT_FILE: PLOT_SIGNATURE}
 _ROLE = re.compile(r"(candidate|reference)(-\d+)?")
 
 

@@ -138,9 +138,9 @@ def error_by_layer(results: Mapping[str, Mapping[str, Any]]) -> bytes:
     return svg_of(figure)
 
 
-def kl_against_size(entries: Sequence[Mapping[str, Any]]) -> Any:
-    """The figure that compares a report's checkpoints, or None unless several have a KL."""
-    if len(entries) < 2 or KL not in entries[0]["results"]:
+def kl_against_size(entries: Sequence[Mapping[str, Any]], fewest: int = 2) -> Any:
+    """The figure that compares a report's checkpoints, or None unless the `fewest` have a KL."""
+    if len(entries) < fewest or KL not in entries[0]["results"]:
         return None
     largest = max(entry["total_bytes"] for entry in entries)
     unit, scale = next(((unit, scale) for unit, scale in _UNITS.items() if largest >= scale), ("bytes", 1))
