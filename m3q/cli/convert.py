@@ -66,13 +66,14 @@ def convert(
         if not found:
             return None
         manifest = Manifest.load(Path(found["output"], MANIFEST_FILE))
+        has_gpus = (manifest.serving or {}).get("gpus")
         lines = [
             f"Finished {found['output']} in {duration_text(found['seconds'])}, verified when written.",
             f"  Format   {found['description']}",
             *size_lines(manifest),
             *note_lines(manifest, found["notes"]),
             f"Next: {found['next']}",
-            *([] if manifest.serving else ["(On several GPUs, use `m3q serve`, which adds the parallel sizes.)"]),
+            *([] if has_gpus else ["(On several GPUs, use `m3q serve`, which adds the parallel sizes.)"]),
             *_upload_lines(found, manifest),
         ]
         return Outcome(found, "\n".join(lines))

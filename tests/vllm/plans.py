@@ -18,5 +18,6 @@ def with_every_width(source, scratch, layers, format="int", dense_widths=DENSE_W
     plan["pins"] = [{"role": role, "bits": bits} for role, bits in dense_widths.items()]
     (scratch / "plan.json").write_text(json.dumps(plan))
     flags = "--plan", scratch / "plan.json", "--effort", "rtn", "--device", device
+    flags += "--calib", runs.windows_file(scratch), "--samples", 1  # for the KV cache's scales, as most outputs have
     runs.command("quantize", source, *flags, "-o", scratch / "out")
     return scratch / "out"

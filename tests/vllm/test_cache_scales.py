@@ -1,4 +1,4 @@
-"""Real vLLM hands an output's calibrated scales to its attention. Each family meets one kind of config."""
+"""Real vLLM hands an output's calibrated scales to its attention. Each kind of config is met once."""
 
 import re
 
@@ -27,7 +27,7 @@ def scales_in_use(model):
         ("m3", (), ()),
         ("glm4", ("--mix", "layer", "--bits", 4), ("vllm-native", *FP8)),
         ("m2", None, ("nvfp4",)),
-        ("qwen3", None, ("nvfp4", "--dense-format", "mxfp8", *FP8)),
+        ("m3", None, ("nvfp4", "--dense-format", "mxfp8", *FP8)),
         ("granite", None, ("mxfp4", *FP8)),
     ],
     ids=["plugin", "packed integers", "modelopt", "mixed modelopt", "compressed-tensors"],
