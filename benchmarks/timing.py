@@ -1,5 +1,6 @@
 """Time work on a GPU, and measure what the card can do."""
 
+import random
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -33,10 +34,13 @@ def graph_timer(work: Callable[[], object]) -> Callable[[], float]:
 
 
 def median_seconds(works: Sequence[Callable[[], object]]) -> list[float]:
-    """Time each in a CUDA graph. They take turns, so that all meet the same clocks."""
-    timers = [graph_timer(work) for work in works]
-    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    """Time each in a CUDA graph. They take turns in random order, since the clock depends on what ran last."""
+    times: dict[Callable[[], float], list[float]] = {graph_timer(work): [] for work in works}
+    shuffler = random.Random(0)
+    for _ in range(ROUNDS):
+        for timer in shuffler.sample(list(times), len(times)):
+            times[timer].append(timer())
+    return [statistics.median(own) for own in times.values()]
 
 
 def ceilings() -> tuple[float, float]:
