@@ -10,11 +10,14 @@ TORCH := torch==$(TORCH_VERSION)
 # The lock file. pip takes it as constraints, which fix versions and install nothing by themselves.
 LOCK := constraints.txt
 UV := uv==0.13.15
-# The oldest supported release, and the newest.
-VLLM_VERSIONS := 0.33.0 0.36.0
+OLDEST_VLLM := 0.33.0
+NEWEST_VLLM := 0.36.0
+VLLM_VERSIONS := $(OLDEST_VLLM) $(NEWEST_VLLM)
+ON_OLDEST := tests/convert/test_stock_loaders.py -m every_release
+ON_NEWEST := -n 2 --dist worksteal
 PACKAGE := -e .
 
-.PHONY: demo test test-vllm test-install lint format hooks lock
+.PHONY: demo test test-vllm test-vllm-gpu test-install lint format hooks lock
 
 # On a GPU the default effort is `standard`, which needs the calibration datasets.
 demo: $(VENV)/.installed
@@ -27,12 +30,26 @@ test: lint
 
 # Each vLLM pins its own transformers and compressed-tensors, so each has its own environment, outside the lock.
 test-vllm:
-	ln -sfn .venv-vllm-$(lastword $(VLLM_VERSIONS)) .venv-vllm
+	ln -sfn .venv-vllm-$(NEWEST_VLLM) .venv-vllm
 	$(MAKE) --jobs --output-sync $(VLLM_VERSIONS:%=test-vllm-%)
 
 test-vllm-%:
 	$(MAKE) VENV=.venv-vllm-$* VLLM=$* .venv-vllm-$*/.installed-vllm
-	.venv-vllm-$*/bin/python -m pytest -q tests/vllm tests/convert/test_stock_loaders.py
+	.venv-vllm-$*/bin/python -m pytest -q tests/vllm $(if $(filter $*,$(OLDEST_VLLM)),$(ON_OLDEST),$(ON_NEWEST))
+
+# Stock vLLM, with its own torch and kernels. FLAGS go to the benchmarks, which by default need 24 GB of GPU memory.
+test-vllm-gpu: .venv-gpu/.installed-gpu
+	.venv-gpu/bin/python -c 'import torch; torch.cuda.init()'
+	.venv-gpu/bin/python -m pytest -q -n 2 tests/vllm/test_gpu.py
+	for family in m2 m3; do \
+		.venv-gpu/bin/python -m benchmarks.vllm_decode $$family int $(FLAGS) && \
+		.venv-gpu/bin/python -m benchmarks.vllm_decode $$family trellis --dense-bits 6 --head-bits 8 $(FLAGS) || exit; \
+	done
+
+.venv-gpu/.installed-gpu: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install -q vllm==$(NEWEST_VLLM) pytest pytest-xdist $(PACKAGE)
+	touch $@
 
 # A wheel, and the committed tree through git, each in a new environment, alone and beside vLLM.
 test-install: $(VENV)/.installed-dev
@@ -82,5 +99,5 @@ $(VENV)/.installed-vllm: pyproject.toml tests/vllm/kernels/pyproject.toml tests/
 		$(VENV)/.torch-$(TORCH_VERSION)
 	$(INSTALL) --no-deps vllm==$(VLLM)
 	$(BIN)/python tests/vllm/requirements.py > $(VENV)/vllm-requirements.txt
-	$(INSTALL) --no-warn-conflicts $(TORCH) pytest -r $(VENV)/vllm-requirements.txt $(PACKAGE) -e tests/vllm/kernels
+	$(INSTALL) --no-warn-conflicts $(TORCH) -r $(VENV)/vllm-requirements.txt $(PACKAGE) -e tests/vllm/kernels
 	touch $@

@@ -27,7 +27,7 @@ _SHARD_IDS: Mapping[tuple[Kind | None, str], Hashable] = {
 }
 _EXPERT_PARTS = {"w1": GATE, "w3": UP, "w2": DOWN}
 _ROUNDED_ROWS = 4096  # at a time: a whole head in F32 would take 5 GB, and rounding it several times that
-_KERNEL_ROWS = 128  # the fast back ends take multiples of this, and M3's head has 25,008 rows on each of eight ranks
+_KERNEL_ROWS = 128  # a back end would refuse or copy other heights, such as M3's head of 25,008 rows on eight ranks
 
 
 @dataclass(frozen=True)

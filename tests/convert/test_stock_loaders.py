@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests import runs, tiny
 from tests.quantize.test_run import as_block_fp8, as_mxfp8
 
+pytestmark = pytest.mark.every_release  # the oldest vLLM brings the oldest transformers and compressed-tensors
 RTN = "--effort", "rtn"
 WAY_OUT = "m3q convert --target bf16"
 NVFP4_WITHOUT_MODELOPT = "nvfp4", *RTN, "--dialect", "compressed-tensors"

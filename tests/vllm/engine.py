@@ -49,6 +49,11 @@ TIMEOUT_SECONDS = 600
 WITHOUT_M3Q = {"VLLM_PLUGINS": "torch_kernels"}
 
 
+def every_release(*arguments):
+    """A case that the oldest release runs too, since it meets code of vLLM's that no other such case does."""
+    return pytest.param(*arguments, marks=pytest.mark.every_release)
+
+
 class VllmError(Exception):
     """vLLM raised or died. The message is its traceback."""
 

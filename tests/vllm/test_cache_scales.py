@@ -7,6 +7,7 @@ import torch
 
 from tests import runs, tiny
 from tests.vllm import engine
+from tests.vllm.engine import every_release
 
 pytestmark = pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM needs AVX-512 for an FP8 cache")
 FP8 = "--cache", "fp8"
@@ -24,11 +25,11 @@ def scales_in_use(model):
 @pytest.mark.parametrize(
     ("family", "widths", "conversion"),
     [
-        ("m3", (), ()),
+        every_release("m3", (), ()),
         ("glm4", ("--mix", "layer", "--bits", 4), ("vllm-native", *FP8)),
-        ("m2", None, ("nvfp4",)),
+        every_release("m2", None, ("nvfp4",)),
         ("m3", None, ("nvfp4", "--dense-format", "mxfp8", *FP8)),
-        ("granite", None, ("mxfp4", *FP8)),
+        every_release("granite", None, ("mxfp4", *FP8)),
     ],
     ids=["plugin", "packed integers", "modelopt", "mixed modelopt", "compressed-tensors"],
 )

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.parametrize("family", ["qwen3", "glm4"])
 RTN = "--effort", "rtn"
 
 
+@pytest.mark.every_release
 def test_mixed_widths_are_served_by_the_plugin(made, family, tmp_path):
     """With a packed embedding, for which GLM's class does not ask the plugin."""
     folder = with_every_width(made(family, None), tmp_path, (0, 2) if family == "qwen3" else (1, 2))
@@ -33,6 +34,7 @@ def test_transformers_refuses_quantized_outputs(made, family, output):
         AutoModelForCausalLM.from_pretrained(made(family, *output))
 
 
+@pytest.mark.every_release
 def test_one_width_a_layer_is_served_with_no_plugin(trained, family, tmp_path):
     flags = *RTN, "--mix", "layer", "--bits", 4, "--dense-bits", 8
     packed = runs.quantize(trained(family), tmp_path / "packed", *flags, calibrated=False).folder

@@ -9,6 +9,7 @@ import torch
 from tests import runs, tiny
 from tests.vllm import engine, reference
 from tests.vllm.decoded import decoded_twin
+from tests.vllm.engine import every_release
 from tests.vllm.reference import PROMPT, TOLERANCE, assert_matches
 
 MODELOPT, COMPRESSED_TENSORS = "modelopt", "compressed-tensors"
@@ -57,14 +58,14 @@ def has_fp8_linears(folder):
     ("family", "dialect", "activations", "dense_format"),
     [
         ("m2", MODELOPT, "fp4", "bf16"),
-        ("m2", MODELOPT, "bf16", "mxfp8"),
+        every_release("m2", MODELOPT, "bf16", "mxfp8"),
         ("m2", COMPRESSED_TENSORS, "bf16", "bf16"),
-        ("m2", COMPRESSED_TENSORS, "fp4", "mxfp8"),
-        ("m3", MODELOPT, "bf16", "bf16"),
-        ("m3", MODELOPT, "fp4", "mxfp8"),
-        ("m3", COMPRESSED_TENSORS, "fp4", "bf16"),
+        every_release("m2", COMPRESSED_TENSORS, "fp4", "mxfp8"),
+        every_release("m3", MODELOPT, "bf16", "bf16"),
+        every_release("m3", MODELOPT, "fp4", "mxfp8"),
+        every_release("m3", COMPRESSED_TENSORS, "fp4", "bf16"),
         ("m3", COMPRESSED_TENSORS, "bf16", "mxfp8"),
-        ("granite", MODELOPT, "fp4", "bf16"),
+        every_release("granite", MODELOPT, "fp4", "bf16"),
         ("granite", MODELOPT, "bf16", "mxfp8"),
         ("granite", COMPRESSED_TENSORS, "bf16", "bf16"),
         ("granite", COMPRESSED_TENSORS, "fp4", "mxfp8"),
@@ -94,7 +95,7 @@ def test_nvfp4_is_served_as_declared(trained, tmp_path, family, dialect, activat
 
 @pytest.mark.parametrize(
     ("family", "activations", "dense_format"),
-    [("m2", "bf16", "bf16"), ("m3", "fp4", "mxfp8"), ("granite", "bf16", "mxfp8")],
+    [every_release("m2", "bf16", "bf16"), every_release("m3", "fp4", "mxfp8"), ("granite", "bf16", "mxfp8")],
 )
 def test_mxfp4_is_served(trained, tmp_path, family, activations, dense_format):
     export = exported(trained(family), tmp_path, "mxfp4", "--activations", activations, "--dense-format", dense_format)

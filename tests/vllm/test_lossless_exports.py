@@ -8,6 +8,7 @@ import torch
 from tests import runs, tiny
 from tests.vllm import engine, reference
 from tests.vllm.decoded import decoded_twin
+from tests.vllm.engine import every_release
 from tests.vllm.reference import PROMPT, assert_matches
 
 
@@ -19,11 +20,11 @@ def quantized(source, tmp_path, *flags):
 @pytest.mark.parametrize(
     ("family", "expert_widths", "dense_bits", "text_only"),
     [
-        ("m2", (2, 3), 8, False),
+        every_release("m2", (2, 3), 8, False),
         ("m2", (4, 8), 16, False),
-        ("m3", (3, 4), None, False),
+        every_release("m3", (3, 4), None, False),
         ("m3", (2, 3), 16, True),
-        ("granite", (3, 4), 8, False),
+        every_release("granite", (3, 4), 8, False),
         ("granite", (2, 3), 16, False),
     ],
     ids=str,
@@ -48,7 +49,7 @@ def test_bf16_export_of_mixed_widths_is_served(trained, tmp_path, family):
     assert_matches(engine.stock_logprobs(export.folder, PROMPT), expected)
 
 
-@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+@pytest.mark.parametrize("family", ["m2", every_release("m3"), "granite"])
 def test_transformers_resave_is_served_once_converted(trained, tmp_path, family):
     for part in (tiny.load(trained(family)), tiny.tokenizer()):
         part.save_pretrained(tmp_path / "resaved")
@@ -58,7 +59,7 @@ def test_transformers_resave_is_served_once_converted(trained, tmp_path, family)
 
 
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
-@pytest.mark.parametrize("conversion", [(), ("vllm-native",)], ids=["quantize", "vllm-native"])
+@pytest.mark.parametrize("conversion", [every_release(()), ("vllm-native",)], ids=["quantize", "vllm-native"])
 def test_widths_by_expert_are_refused_with_no_plugin(made, family, conversion):
     is_for_transformers_too = family == "granite" and not conversion
     refusal = "install m3q beside vLLM" if is_for_transformers_too else "Unknown quantization method: autoround_mixed"

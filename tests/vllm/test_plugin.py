@@ -16,6 +16,7 @@ from tests import runs, tiny
 from tests.formats import toy
 from tests.vllm import engine, reference
 from tests.vllm.decoded import decoded_twin
+from tests.vllm.engine import every_release
 from tests.vllm.plans import DENSE_WIDTHS, with_every_width
 from tests.vllm.reference import PROMPT, assert_matches
 
@@ -37,12 +38,25 @@ def every_width(trained, tmp_path_factory):
     return of
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
 def test_quantize_output_serves_directly(every_width, family):
+    def score_and_count_decoded_rows(llm):
+        def inside(model):
+            methods = (getattr(module, "quant_method", None) for module in model.modules())
+            runs = (run for method in methods for run in getattr(getattr(method, "weights", None), "_runs", ()))
+            return sum(len(run) for run in runs if isinstance(run, torch.Tensor))
+
+        return engine.logprobs_from(llm, PROMPT), llm.apply_model(inside)[0]
+
     folder, expected = every_width(family)
-    assert_matches(engine.prompt_logprobs(folder, PROMPT), expected)
+    found, decoded_rows = engine.with_vllm(score_and_count_decoded_rows, folder)
+    assert_matches(found, expected)
+    # vLLM fuses M3's BF16 indexer with q, k and v, which must stay packed.
+    assert decoded_rows == sum(len(part) for name, part in tiny.read(folder).items() if re.search("index_._proj", name))
 
 
+@pytest.mark.every_release
 def test_stored_head_is_used_beside_a_packed_embedding_that_the_config_ties_it_to(editable, tmp_path):
     def add_head(tensors):
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
@@ -52,7 +66,7 @@ def test_stored_head_is_used_beside_a_packed_embedding_that_the_config_ties_it_t
     assert_matches(engine.prompt_logprobs(folder, PROMPT), reference.logprobs(decoded_twin(source, folder)))
 
 
-@pytest.mark.parametrize("family", ["m2", "m3", "granite"])
+@pytest.mark.parametrize("family", [every_release("m2"), "m3", "granite"])
 def test_output_declared_as_by_release_0_1_is_served(made, tmp_path, family):
     def as_it_was(config):
         config["quantization_config"]["quant_method"] = "auto-round"
@@ -64,7 +78,7 @@ def test_output_declared_as_by_release_0_1_is_served(made, tmp_path, family):
     assert_matches(engine.prompt_logprobs(folder, PROMPT), reference.logprobs(decoded_twin(made(family, None), folder)))
 
 
-@pytest.mark.parametrize(("family", "text_only"), [("m2", False), ("m3", False), ("m3", True)])
+@pytest.mark.parametrize(("family", "text_only"), [("m2", False), ("m3", False), every_release("m3", True)])
 def test_autoround_mixed_is_served(every_width, tmp_path, family, text_only):
     folder, expected = every_width(family)
     export = runs.convert(folder, tmp_path / "export", "vllm-native", *["--text-only"] * text_only).folder
@@ -74,9 +88,9 @@ def test_autoround_mixed_is_served(every_width, tmp_path, family, text_only):
 @pytest.mark.parametrize(
     ("family", "parallel"),
     [
-        ("m3", {"tensor_parallel_size": 2}),
+        every_release("m3", {"tensor_parallel_size": 2}),
         ("m2", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-        ("granite", {"tensor_parallel_size": 2}),
+        every_release("granite", {"tensor_parallel_size": 2}),
     ],
     ids=["tp", "ep", "tied"],
 )
@@ -93,6 +107,7 @@ def test_new_format_is_served_on_two_ranks(made, trained, tmp_path, monkeypatch,
     assert_matches(engine.prompt_logprobs(folder, PROMPT, **ranks), reference.logprobs(twin))
 
 
+@pytest.mark.every_release
 def test_trellis_is_served_on_two_ranks_and_refused_with_no_plugin(tmp_path):
     """Experts are two Hadamard blocks wide, so that each tensor-parallel rank has one. The vocabulary is odd."""
     source = tiny.build(tmp_path / "source", tiny.m2_config(layers=1, intermediate_size=256, vocab_size=291), steps=10)
@@ -125,7 +140,7 @@ def block_fp8(editable):
     )
 
 
-@pytest.mark.parametrize("family", ["m2", "m3"])
+@pytest.mark.parametrize("family", ["m2", every_release("m3")])
 def test_block_fp8_is_rounded_on_load(block_fp8, tmp_path, family):
     source = block_fp8(family)
     flags = "--effort", "rtn", "--bits", 4, "--dense-bits", 16
@@ -152,6 +167,7 @@ def test_fp8_draft_is_refused_on_load(block_fp8):
         engine.with_vllm(load_draft, block_fp8("m3"), **ON_LOAD, additional_config={"m3q": {"bits": 4}})
 
 
+@pytest.mark.every_release
 def test_reloading_weights_in_place_is_refused(every_width):
     """Not on M2, where vLLM 0.33 trips over its own norm's loader first."""
     folder, expected = every_width("granite")
@@ -170,7 +186,7 @@ def test_reloading_weights_in_place_is_refused(every_width):
 @pytest.mark.parametrize(
     ("arguments", "flag"),
     [
-        ({"enable_lora": True}, "--enable-lora"),
+        every_release({"enable_lora": True}, "--enable-lora"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"offload_group_size": 2}, "--offload-group-size"),
         ({"load_format": "dummy"}, "--load-format"),
@@ -190,7 +206,7 @@ def test_what_packed_layers_cannot_do_is_refused_at_the_start(every_width, argum
         (lambda tensors: tensors.pop(f"{EXPERT}.w1.scales"), f"{EXPERT}.w1.scales is missing"),
         (lambda tensors: tensors.pop("language_model.model.norm.weight"), "lacks language_model.model.norm"),
         (lambda tensors: tensors[f"{EXPERT}.w2.scales"].fill_(torch.nan), f"{EXPERT}.w2.scales holds NaN"),
-        (lambda tensors: tensors.update({f"{EXPERT}.w2.g_idx": torch.ones(128).int()}), "g_idx reorders"),
+        every_release(lambda tensors: tensors.update({f"{EXPERT}.w2.g_idx": torch.ones(128).int()}), "g_idx reorders"),
     ],
 )
 def test_damaged_tensor_stops_the_start_by_name(every_width, tmp_path, change, named):
@@ -205,19 +221,6 @@ def test_deleted_shard_stops_the_start(every_width, tmp_path):
         engine.prompt_logprobs(damaged, PROMPT)
 
 
-def test_packed_qkv_are_not_decoded_beside_the_indexer(every_width):
-    def dense_rows(llm):
-        def inside(model):
-            runs = model.language_model.model.layers[1].self_attn.qkv_proj.quant_method.weights._runs
-            return sum(len(run) for run in runs if isinstance(run, torch.Tensor))
-
-        return llm.apply_model(inside)[0]
-
-    stored = tiny.read(every_width("m3")[0])
-    indexer = sum(len(stored[f"language_model.model.layers.1.self_attn.index_{part}_proj.weight"]) for part in "qk")
-    assert engine.with_vllm(dense_rows, every_width("m3")[0]) == indexer
-
-
 def test_vision_tower_is_loaded_and_equals_transformers(every_width, trained, monkeypatch):
     """The image processor needs torchvision, so the patches are given to the tower directly."""
     patches, grid = torch.randn(24, 24, generator=torch.Generator().manual_seed(0)), torch.tensor([[1, 4, 6]])
@@ -230,6 +233,7 @@ def test_vision_tower_is_loaded_and_equals_transformers(every_width, trained, mo
     assert_matches(engine.with_vllm(features, every_width("m3")[0]).detach(), torch.cat(list(expected)).view(6, -1))
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("family", ["m2", "m3", "granite"])
 def test_vllms_own_parser_takes_every_flag_of_m3q_serve(trained, family):
     rounding = "--bits", 3.2, "--dense-bits", 16  # two ranks would cut the one group of a tiny packed o_proj

@@ -8,6 +8,8 @@ from tests import runs
 from tests.models.test_draft import with_draft
 from tests.vllm import engine
 
+pytestmark = pytest.mark.every_release
+
 
 def parsed(*words):
     return engine.parsed_by_vllm(shlex.split(runs.command("serve", "--print", *words).stdout)[2:])

@@ -58,6 +58,7 @@ def replies(folder, question, tokens):
         return whole, "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
+@pytest.mark.every_release
 @pytest.mark.skipif("M3Q_GRANITE" not in os.environ, reason="set M3Q_GRANITE to the output of `make demo`")
 def test_real_granite_answers_a_chat_request_streamed_and_not():
     whole, streamed = replies(os.environ["M3Q_GRANITE"], "What is the capital of France? Answer in one word.", 8)
@@ -86,6 +87,7 @@ def test_api_back_end_equals_torch_on_a_data_parallel_server(made, tmp_path):
         assert assert_eval_equals_torch(made("m2", "auto"), tmp_path, "--url", client.base_url) == "api"
 
 
+@pytest.mark.every_release
 def test_vllm_back_end_equals_torch_and_stops_its_server(made, tmp_path, monkeypatch):
     for name, value in engine.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)

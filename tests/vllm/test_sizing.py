@@ -12,9 +12,10 @@ from m3q.models.memory import EAGER_OVERHEAD, Layout, token_numbers
 from m3q.models.sizes import Blueprint, Build
 from tests import manual, runs
 from tests.vllm import engine
+from tests.vllm.engine import every_release
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("m2", 1), ("m3", 2)])
+@pytest.mark.parametrize(("family", "ranks"), [("m2", 1), every_release("m3", 2)])
 def test_tokens_that_a_cache_holds(made, family, ranks):
     def sizing(llm):
         cache = llm.llm_engine.vllm_config.cache_config
@@ -48,6 +49,7 @@ def test_memory_that_vllm_leaves_for_the_cache(card):
     assert 0 <= cache_bytes(1) - planned < 0.001 * gpus.each_bytes, "the flag withholds nothing"
 
 
+@pytest.mark.every_release
 def test_pipeline_stages():
     engine.model_interfaces()
     from vllm.distributed.utils import get_pp_indices
@@ -57,6 +59,7 @@ def test_pipeline_stages():
         assert ours == [get_pp_indices(layers, stage, stages) for stage in range(stages)]
 
 
+@pytest.mark.every_release
 def test_serve_commands_of_a_plan_and_of_the_manual_parse(trained):
     budget = "--gpus", "6xH100", "--context", 1000, "--cache", "fp8", "--json"
     command = json.loads(runs.command("plan", trained("m3"), *budget).stdout)["commands"]["serve"]
