@@ -142,7 +142,7 @@ def kl_from_source(source, output, decode=decoded_by_auto_round):
         tensors[name] = torch.stack(
             [torch.cat([tensors.pop(f"{block}.experts.{n}.{part}_proj.weight") for part in parts]) for n in range(8)]
         )
-    tiny.save(twin, tensors)
+    tiny.save(twin, {name: tensor for name, tensor in tensors.items() if not name.endswith((".k_scale", ".v_scale"))})
     expected, found = (logits(folder).log_softmax(-1) for folder in (source, twin))
     by_token = (expected.exp() * (expected - found)).sum(-1).flatten().sort().values
     return by_token[: len(by_token) * 99 // 100].mean().item()

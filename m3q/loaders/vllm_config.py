@@ -122,6 +122,10 @@ class MixedConfig(QuantizationConfig):
         draft = config.speculative_config
         if self._model.is_fp8 and draft and draft.method == "mtp" and draft.model == config.model_config.model:
             raise InputError("m3q does not round an FP8 draft model on load. Drop --speculative-config.")
-        if isinstance(layer, Attention):  # the method loads the cache's scales, and vLLM refuses it for other types
-            return BaseKVCacheMethod(self) if layer.kv_cache_dtype in ("fp8", "fp8_e4m3") else None
+        if isinstance(layer, Attention):  # stored scales need a parameter to go to, whatever the cache's type
+            method = BaseKVCacheMethod(self)
+            if layer.kv_cache_dtype != "fp8_e5m2":
+                return method
+            method.create_weights(layer)  # vLLM refuses the method for E5M2, whose range needs no scales
+            return None
         return method_for(layer, prefix, self._model, self.check_files)

@@ -90,7 +90,7 @@ def test_inspect_and_eval_read_it_and_other_commands_refuse_it_by_name(pair, tmp
 @pytest.mark.parametrize(
     ("suffix", "damage", "message"),
     [
-        ("svh", None, "svh is missing, and EXL3 weights need it. Download"),
+        ("svh", None, "svh is missing, and these EXL3 weights need it. Download"),
         ("trellis", lambda part: part[..., :-1], "trellis is I16"),
         ("suh", lambda part: part * torch.inf, "holds NaN or infinite values. The source is damaged"),
         ("mcg", lambda part: part + 1, "does not hold that codebook's multiplier. The checkpoint is damaged"),

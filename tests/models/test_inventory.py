@@ -67,7 +67,7 @@ def test_another_family_is_refused_with_those_that_work(editable):
         (lambda t: t.update({f"{EXPERT}.weight": torch.ones(128, 64)}), r"is F32 \[128, 64\], but config"),
         (
             lambda t: t.update({f"{EXPERT}.weight": torch.ones(128, 128, dtype=torch.int8)}),
-            "none of these formats",
+            "in a format that m3q does not read",
         ),
         (lambda t: t.update({f"{EXPERT}.weight_scale_inv": torch.ones(1, 1)}), "does not belong"),
         (

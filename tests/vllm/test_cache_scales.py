@@ -46,3 +46,15 @@ def test_scales_are_loaded(trained, tmp_path, family, widths, conversion):
     )
     assert stored and 1 not in stored.values()
     assert found == {layer: (stored.get((layer, "k"), 1), stored.get((layer, "v"), 1)) for layer in found}
+
+
+@pytest.mark.parametrize(("target", "cache"), [every_release("vllm-native", "fp8_e5m2"), ("nvfp4", "auto")])
+def test_another_cache_type_loads_and_leaves_the_scales_unused(trained, tmp_path, target, cache):
+    folder, flags = trained("m2"), ("--effort", "rtn", "--samples", 2, "--calib", runs.windows_file(tmp_path))
+    if plugin := target == "vllm-native":
+        folder = runs.quantize(folder, tmp_path / "packed", *flags, calibrated=False).folder
+    folder = runs.convert(folder, tmp_path / "converted", target, *flags).folder
+    assert any(name.endswith(".k_scale") for name in tiny.read(folder))
+
+    (found,) = engine.with_vllm(lambda llm: llm.apply_model(scales_in_use), folder, plugin=plugin, kv_cache_dtype=cache)
+    assert set(found.values()) == {(1, 1)}
