@@ -3,13 +3,11 @@
 import argparse
 import json
 import os
-import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +35,7 @@ _TIMED_STEPS, _PROFILED_STEPS = 64, 16
 
 @cache
 def _random_matrix(shape: Shape, scheme: Scheme) -> dict[str, torch.Tensor]:
-    """Random codes, with scales of random sign that keep activations near one, so that tokens are routed evenly."""
+    """Random codes, with scales of random sign that keep activations near one."""
     if scheme == PLAIN:
         return {"weight": torch.randn(shape).mul_(shape[1] ** -0.5).bfloat16()}
 
@@ -146,10 +144,6 @@ def report(kernels: Sequence[Mapping[str, Any]], layers: int) -> None:
         name = event["name"].removeprefix("void ")[:64]
         launches[name, tuple(event["args"]["grid"])].append({"ts": start, "dur": busy_until - start})
     counts = {key: round(len(events) / _PROFILED_STEPS) for key, events in launches.items()}
-    # From a kernel that each layer launches once, to the next layer's.
-    once = (launches[key] for key, count in counts.items() if count == layers)
-    periods = [later["ts"] - earlier["ts"] for events in once for earlier, later in pairwise(events)]
-    print(f"  one layer takes {statistics.median(periods):.0f} µs")
     for title, is_inside in (("in each layer", True), ("in the rest of the step", False)):
         rows = [(key, count) for key, count in counts.items() if count and (count >= layers) == is_inside]
         share = _PROFILED_STEPS * (layers if is_inside else 1)
@@ -166,7 +160,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4, choices=range(3, 63), metavar="N")
     parser.add_argument("--dense-bits", type=int, default=8)
     parser.add_argument("--head-bits", type=int, default=UNQUANTIZED, help="of the embedding too")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1], help="a random model uses too few experts")
     parser.add_argument("--context", type=int, default=2048)
     args, flags = parser.parse_known_args()
     bits = dict.fromkeys(DENSE_KINDS, args.dense_bits) | dict.fromkeys((Kind.HEAD, Kind.EMBEDDING), args.head_bits)

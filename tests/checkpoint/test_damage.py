@@ -22,7 +22,8 @@ def flip(path):
     """Near the end, which no sample of a tensor's start would see. The size and the time stay."""
     before, content = path.stat(), bytearray(path.read_bytes())
     content[-4] ^= 1
-    path.write_bytes(content)
+    with path.open("r+b") as file:  # in place, since another thread may be reading it
+        file.write(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

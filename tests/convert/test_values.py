@@ -245,6 +245,8 @@ def test_zero_scale_of_a_group_of_zeros_passes(formats, tmp_path):
 
 
 def with_cache_scales(tensors):
+    for name in [name for name in tensors if name.endswith((".k_scale", ".v_scale"))]:
+        del tensors[name]
     tensors |= {f"{ATTENTION}.{part}_scale": torch.tensor(0.02) for part in "qkv"}
 
 

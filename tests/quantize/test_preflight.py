@@ -111,7 +111,7 @@ def test_too_little_disk_or_memory_is_refused(trained, tmp_path, monkeypatch, no
 @pytest.mark.parametrize(
     ("changes", "flags", "message"),
     [
-        ({"version": 2}, (), "Upgrade m3q"),
+        ({"version": 3}, (), "Upgrade m3q"),
         ({"format": "other"}, (), "not an m3q-plan file"),
         ({"dense_width": 4}, (), "unknown key 'dense_width'"),
         ({"layers": {"7": {"gate_up": 3, "down": 3}}}, (), "another model"),

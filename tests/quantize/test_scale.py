@@ -95,7 +95,7 @@ def test_rehearsal_tries_the_first_layers_forecasts_the_rest_and_keeps_nothing(d
     flags = "--samples", 4, "--plan", tmp_path / "plan.json"
     run = runs.quantize(REPO, tmp_path / "out", *flags, "--rehearse", "--json")
     forecast = json.loads(run.stdout)
-    assert tuned == [0, 1, 2] and "Comparing: 3/3" in run.stderr and not run.folder.exists()
+    assert tuned == [0, 1, 2] and "Comparing: 4/4" in run.stderr and not run.folder.exists()
     assert hub.shard_bytes_sent < 0.5 * sum(path.stat().st_size for path in deep.glob("*.safetensors"))
     assert forecast["estimated_seconds"] == pytest.approx(8 * 60, abs=1)
     whole = runs.quantize(deep, tmp_path / "out", *flags)
