@@ -14,7 +14,6 @@ from m3q.configs.budget import (
     DEFAULT_DENSE_BITS,
     DEFAULT_GROUP_SIZE,
     Budget,
-    Cache,
     Mix,
     ServingBudget,
 )
@@ -24,7 +23,6 @@ from m3q.configs.plan import (
     AUTO,
     DEFAULT_FORMAT,
     FUSED_GROUPS,
-    GROUP_SIZES,
     UNQUANTIZED,
     DenseKey,
     LayerWidths,
@@ -35,14 +33,15 @@ from m3q.configs.plan_file import PlanFile
 from m3q.configs.recipe import Engine, Recipe
 from m3q.configs.units import parse_size, size_text
 from m3q.errors import InputError
-from m3q.formats.base import Format, Scheme, Shape
-from m3q.formats.table import INT, format_named, plugin_formats
+from m3q.formats.base import Format
+from m3q.formats.table import format_named, plugin_formats
 from m3q.models.draft import Draft
-from m3q.models.memory import GpuMemory, Layout, Load, fullest_share, is_auto, larger_counts, named_gpus, stage_shares
-from m3q.models.roles import TABLE_KINDS, Kind
-from m3q.models.sizes import Blueprint, Build, dense_key, dense_schemes, extent_of
+from m3q.models.memory import GpuMemory, Layout, Load, fullest_share, is_auto, named_gpus, stage_shares
+from m3q.models.roles import Kind
+from m3q.models.sizes import Blueprint, Build, dense_key, extent_of
 from m3q.quantize.allocate import Pins, bits_at_prices, even_costs, layer_ranges, least_bits, predicted_loss, solve
 from m3q.quantize.dense_widths import CostTable, Ladder, Widths, cost_table, floor
+from m3q.quantize.packable import require_packable
 
 _STEP = 1000  # a derived ceiling is a whole number of thousandths of a bit
 
@@ -83,7 +82,7 @@ class Problem:
             budget = replace(budget, gpus=gpus.spelled_out)
         problem = cls(model, budget, file, gpus)
         problem._require_consistent()
-        problem._require_packable()
+        require_packable(model.architecture, problem._plan({}, problem.fixed_pins))
         return problem
 
     def with_draft(self, folder: Path) -> "Problem":
@@ -107,9 +106,6 @@ class Problem:
     def bit_widths(self) -> tuple[float, ...]:
         """Those that an expert may have."""
         return _bit_widths(format_named(self.format))
-
-    def _expert_schemes(self, group_size: int) -> list[Scheme]:
-        return [format_named(self.format).scheme(bits, group_size) for bits in self.bit_widths]
 
     @property
     def group_size(self) -> int:
@@ -219,7 +215,7 @@ class Problem:
     @property
     def _has_stock_experts(self) -> bool:
         """Whether stock vLLM can serve the experts, after `convert`."""
-        schemes = self._expert_schemes(self.group_size)
+        schemes = [format_named(self.format).scheme(bits, self.group_size) for bits in self.bit_widths]
         return self.mix is Mix.LAYER and all(scheme.format.stock_scheme(scheme) for scheme in schemes)
 
     @property
@@ -448,34 +444,6 @@ class Problem:
         if self.gpus:
             budget.require_usable_caches(self.gpus)
 
-    def _require_packable(self) -> None:
-        if not (misfit := self._misfit(self.group_size)):
-            return
-        if working := [size for size in GROUP_SIZES if not self._misfit(size)]:
-            name, (rows, columns), _ = misfit
-            fault = f"groups of {self.group_size}. Use --group-size {working[-1]}."
-        else:
-            name, (rows, columns), block = self._misfit(GROUP_SIZES[0]) or misfit
-            fault = f"blocks of {block[0]} × {block[1]}. Its sides must be multiples of those."
-            fault += "" if self.format == DEFAULT_FORMAT else f" Try --format {DEFAULT_FORMAT}."
-        raise InputError(f"The {name} matrix is {rows} × {columns}, which does not pack in {fault}")
-
-    def _misfit(self, group_size: int) -> tuple[str, Shape, tuple[int, int]] | None:
-        """The name, shape and block of the first matrix that is not made of its format's whole blocks."""
-        architecture = self.model.architecture
-        matrices = [
-            (f"{role.kind} {role.part}".strip(), architecture.other_shapes[role], INT.scheme(scheme.bits, group_size))
-            for role, scheme in dense_schemes(architecture, self._plan({}, self.fixed_pins)).items()
-        ]
-        gate = architecture.expert_width, architecture.hidden_size
-        for scheme in self._expert_schemes(group_size):
-            matrices += [("expert gate", gate, scheme), ("expert down", gate[::-1], scheme)]
-        for name, shape, scheme in matrices:
-            remainders = np.mod(shape, block := scheme.format.block(scheme))
-            if any(remainders[1:] if name in TABLE_KINDS else remainders):  # a vocabulary may have any size
-                return name, shape, block
-        return None
-
 
 def expert_formats() -> dict[str, tuple[float, ...]]:
     """The formats that `--format` or a plan file may name, each with its bit widths."""
@@ -485,34 +453,3 @@ def expert_formats() -> dict[str, tuple[float, ...]]:
 def _bit_widths(format: Format) -> tuple[float, ...]:
     """A format's bit widths, with whole ones as ints, as JSON files have them."""
     return tuple(bits if bits % 1 else int(bits) for bits in format.bit_widths)
-
-
-def shortfall(problem: Problem) -> str:
-    """Say by how much the model misses its budget, and which changes would make it fit."""
-    build, budget, ways = problem.at(problem.bits), problem.budget, []
-
-    def helps(**changes: object) -> bool:
-        changed = replace(problem, budget=replace(budget, **changes))  # type: ignore[arg-type]
-        return changed.fits(changed.at(problem.bits))
-
-    if problem.most_bits and problem.most_bits < problem.bits and not problem.is_settled:
-        ways.append(f"--bits {problem.most_bits:g}")
-    if not problem.has_auto_dense_bits and not problem.file.dense_bits:
-        choices = [AUTO, 4] if problem.dense_bits > 4 else []
-        ways += [f"--dense-bits {choice}" for choice in choices if helps(dense_bits=choice)][:1]
-    share, gpus = problem.share(build), problem.gpus
-    if not share or not gpus or share.spare_bytes >= 0:
-        fault = f"takes {size_text(build.total_bytes)}, over --size {size_text(budget.size or 0)}"
-        ways.append(f"--size {size_text(build.total_bytes, up=True).replace(' ', '')}")
-    else:
-        fault = f"is {-share.spare_bytes / GIB:.1f} GiB too large for each of {gpus}"
-        if (context := share.cache_tokens // problem.load.concurrency // 128 * 128) and helps(context=context):
-            ways.append(f"--context {context}")
-        if gpus.has_fp8 and helps(cache=Cache.FP8, indexer_cache=None):
-            ways.append("--cache fp8")
-        more = (replace(problem, gpus=replace(gpus, count=count)) for count in larger_counts(gpus.count))
-        usable = (each for each in more if not each.draft or each.layout(build).pipeline == 1)
-        if enough := next((each.gpus for each in usable if each.fits(build)), None):
-            ways.append(str(enough))
-    advice = f"It would fit with {', or '.join(ways)}." if ways else "It needs GPUs with more memory."
-    return f"At {problem.bits:.4g} bits the model {fault}. {advice}"

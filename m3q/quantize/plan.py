@@ -22,7 +22,7 @@ from m3q.models.index import quantization_section, with_side_file
 from m3q.models.roles import MXFP8_KINDS
 from m3q.models.serve_options import Served, ServeOptions, serve_options
 from m3q.models.sizes import Build
-from m3q.quantize.budget import Problem, shortfall
+from m3q.quantize.budget import Problem
 from m3q.quantize.candidates import Candidate, least_loss, measured_candidates, open_problems
 from m3q.quantize.device import CUDA_OVERHEAD
 from m3q.quantize.needs import Needs, stream_names
@@ -34,6 +34,7 @@ from m3q.quantize.plan_files import (
     require_writable,
     write_own,
 )
+from m3q.quantize.shortfall import shortfall
 
 _NEAR = 0.02  # bits: whole experts seldom add up to the ceiling itself
 # From docs/benchmarks.md: an M3 layer on an H100 alone, and with its share of the start-up of a two-layer run.

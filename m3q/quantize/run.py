@@ -32,11 +32,12 @@ from m3q.models.serve_options import serve_flags
 from m3q.models.served import naming_faults
 from m3q.models.sizes import Blueprint, dense_key, planned_scheme
 from m3q.quantize import pipeline
-from m3q.quantize.budget import Problem, shortfall
+from m3q.quantize.budget import Problem
 from m3q.quantize.cache_scales import with_cache_scales
 from m3q.quantize.job import Job
 from m3q.quantize.output import Matrix, Output, OutputLayout, Report, shards_by_layer
 from m3q.quantize.pipeline import Costs
+from m3q.quantize.shortfall import shortfall
 
 
 @torch.no_grad()
