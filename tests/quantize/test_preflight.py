@@ -12,7 +12,7 @@ from tests.runs import quantize
 
 @pytest.fixture
 def no_weights_read(monkeypatch):
-    monkeypatch.setattr("m3q.checkpoint.reader.read_tensor", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr("m3q.checkpoint.reader.Checkpoint.read", lambda *_, **__: pytest.fail("a weight was read"))
 
 
 def refusal(source, output, *flags, **options):
