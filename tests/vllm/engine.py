@@ -27,6 +27,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     # Each data-parallel rank wants a NUMA node of its own unless this is set. 1 would also demand bound threads.
     "VLLM_CPU_SIM_MULTI_NUMA": "0",
+    "VLLM_DISABLED_KERNELS": "CPUWNA16LinearKernel",  # a compiled one, which would come before its stand-in
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_NO_USAGE_STATS": "1",

@@ -31,6 +31,8 @@ _BYTE_EXPERTS = {
     ("int", "channel", "token"),
     ("int", "group", "token"),
 }
+# Only Marlin runs packed experts with one scale a row. It takes these widths, symmetric or not.
+_PACKED_BY_ROW = {(4, True), (4, False), (8, True)}
 
 
 def write(
@@ -121,18 +123,22 @@ def activations_of(stored: StoredWeight, inputs: Mapping[str, Any] | None) -> Ac
 
 
 def _require_expert_kernel(module: ServedModule, group: Mapping[str, Any], default_format: str) -> None:
-    """Refuse experts of a byte a weight that vLLM has no method for."""
+    """Refuse experts that vLLM has no method for."""
     name, weights, inputs = group.get("format") or default_format, group.get("weights"), group.get("input_activations")
-    if not weights or name not in _BYTE_FORMATS:
+    if not weights:
         return
-    kind, strategy = weights.get("type", "int"), weights.get("strategy")
+    kind, strategy, bits = weights.get("type", "int"), weights.get("strategy"), weights["num_bits"]
     by = (inputs or {}).get("strategy")
-    is_run = (inputs or {}).get("type", "int") == kind and (kind, strategy, by) in _BYTE_EXPERTS
-    if not is_run or (kind, strategy, weights["num_bits"]) == ("int", "group", 8):
+    if name in _BYTE_FORMATS:
+        is_run = (inputs or {}).get("type", "int") == kind and (kind, strategy, by) in _BYTE_EXPERTS
+        is_run &= (kind, strategy, bits) != ("int", "group", 8)
+    else:
+        is_run = strategy != "channel" or (bits, weights.get("symmetric", True)) in _PACKED_BY_ROW
+    if not is_run:
         rounded = f"{inputs.get('type', 'int')} inputs scaled by {by}" if inputs else "unrounded inputs"
         raise InputError(
-            f"config.json gives {module.prefix} {name} weights scaled by {strategy} and {rounded}, and vLLM has no "
-            "such kernel for experts. Decode it with `m3q convert --target bf16`."
+            f"config.json gives {module.prefix} {bits}-bit {name} weights scaled by {strategy} and {rounded}, and vLLM "
+            "has no such kernel for experts. Decode it with `m3q convert --target bf16`."
         )
 
 

@@ -5,6 +5,7 @@ inputs, for a test to hold against the input scales.
 """
 
 import torch
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
@@ -107,8 +108,14 @@ def _serve_decoded(method_class, decode):
     )
 
 
+def _integer_backend(weight_key, **_):
+    """Marlin where a GPU would take it, since vLLM allows the other kernels fewer layouts."""
+    is_marlin = MarlinExperts._supports_quant_scheme(weight_key, None)
+    return WNA16MoEBackend.MARLIN if is_marlin else WNA16MoEBackend.EMULATION, None
+
+
 def install():
-    replace(integer, select_wna16_moe_backend=lambda **_: (WNA16MoEBackend.EMULATION, None))
+    replace(integer, select_wna16_moe_backend=_integer_backend)
     for module in (nvfp4, modelopt):
         replace(module, select_nvfp4_moe_backend=lambda **_: (NvFp4MoeBackend.EMULATION, None))
     _serve_decoded(integer.CompressedTensorsWNA16MoEMethod, _decode_integer)
