@@ -82,6 +82,7 @@ def _rehearse(target: BudgetTarget, scratch: Path, progress: Progress) -> dict[s
         "rehearsed_layers": layers,
         "total_layers": architecture.layers,
         **whole.sizes,
+        "dense_widths_assumed": target.problem.has_auto_dense_bits,
         "estimated_seconds": seconds,
         "estimated_read_seconds": quantizing.passes * checkpoint.total_bytes / read_rate,
         "read_bytes_per_second": read_rate,

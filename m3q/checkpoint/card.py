@@ -129,7 +129,8 @@ def _how_to_serve(serving: Serving, version: str) -> list[str]:
     if serving.needs_converting:
         commands = [f"m3q convert . --target vllm-native -o {_CONVERTED}", serve_command(_CONVERTED, serving.flags)]
     if serving.needs_plugin:
-        package, why = f"m3q[vllm]>={version}", "vLLM needs m3q's plugin, which it finds once both are installed."
+        package = "path/to/m3q[vllm]"  # a bare name would fetch whatever a package index has under it
+        why = f"vLLM needs m3q's plugin. Get the source of m3q {version} or later, which installs both."
     else:
         package, why = "vllm", "vLLM serves it with no plugin."
     where = "" if serving.needs_converting else ", or with its id on the hub in place of `.`"

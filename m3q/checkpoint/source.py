@@ -291,7 +291,7 @@ def _has_safetensors(folder: Path) -> bool:
 
 def _other_runtime(name: str, format: str) -> OtherRuntimeError:
     return OtherRuntimeError(
-        f"{name} is in the {format} format, which m3q reads only for `inspect` and `eval`. "
+        f"{name} is in the {format} format, which m3q reads only for `inspect`, `eval` and `chat`. "
         "Give the model that it was made from."
     )
 

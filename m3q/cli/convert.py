@@ -20,7 +20,7 @@ _target, _fp4 = options.group("Target"), options.group("With nvfp4 or mxfp4")
 
 
 def convert(
-    target: Annotated[Target, _target(help="vllm-native and bf16 change no value; nvfp4 and mxfp4 round the experts.")],
+    target: Annotated[Target, _target(help="vllm-native keeps values, bf16 decodes, nvfp4 and mxfp4 round experts.")],
     checkpoint: options.Checkpoint = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Output folder.", show_default="NAME-TARGET")] = None,
     text_only: Annotated[bool, _target("--text-only", help="Drop the vision tower.")] = False,

@@ -99,11 +99,13 @@ def _output_lines(found: dict[str, Any]) -> list[str]:
 def _forecast(found: dict[str, Any]) -> list[str]:
     work, reading = duration_text(found["estimated_seconds"]), duration_text(found["estimated_read_seconds"])
     rate = size_text(found["read_bytes_per_second"])
+    assumed = "           Both assume typical dense widths. The run measures them, within the same budget."
     return [
         f"Quantized, converted and verified {found['rehearsed_layers']} of {found['total_layers']} layers in "
         f"{duration_text(found['seconds'])}, and kept nothing. The full run:",
         experts_line(found),
         f"  Size     {size_text(found['total_bytes'])}",
+        *[assumed] * found["dense_widths_assumed"],
         f"  Time     about {work}, by extrapolation",
         f"  Reading  up to {reading} at the {rate}/s seen here, partly during that time",
         *(f"  Warning  {warning}" for warning in found["warnings"]),

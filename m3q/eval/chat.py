@@ -74,7 +74,7 @@ class ChatSession:
 
     def __init__(self, name: str, settings: ChatSettings, progress: Progress) -> None:
         device, self._settings = named_device(settings.device), settings
-        self.model = model = EvalModel.of(Source.locate(name)).as_candidate()
+        self.model = model = EvalModel.of(Source.locate(name, any_format=True)).as_candidate()
         placement = place(model.index, free_memory(device, every_gpu=":" not in settings.device))
         if placement.streamed_bytes or placement.cache_tokens < 2:
             raise _does_not_fit(name, model)
@@ -181,10 +181,12 @@ def _settled(text: str, marks: Sequence[str]) -> str:
 
 
 def _does_not_fit(name: str, model: EvalModel) -> InputError:
-    commands = f"`m3q serve {shlex.quote(name)}`"
-    if naming_faults(model.index.family, model.index.inventory):
-        commands = f"`m3q convert {shlex.quote(name)} --target vllm-native -o served`, and then `m3q serve served`"
+    advice = f"run `m3q serve {shlex.quote(name)}`"
+    if format := model.source.other_format:
+        advice = f"run it in the {format} format's own server"
+    elif naming_faults(model.index.family, model.index.inventory):
+        advice = f"run `m3q convert {shlex.quote(name)} --target vllm-native -o served`, and then `m3q serve served`"
     return InputError(
         f"{name} ({size_text(model.index.total_bytes)}) does not fit in the free memory here. "
-        f"On GPUs that hold it, run {commands}."
+        f"On GPUs that hold it, {advice}."
     )

@@ -20,9 +20,8 @@ from m3q.eval.comparison import require_metric, void_reason
 from m3q.eval.conversation import ANSWER_TOKENS, Conversation, Prompt, Question
 from m3q.eval.kl import KlTask
 from m3q.eval.models import EvalModel, comparison_notes, find_references
-from m3q.eval.report.card import require_room_for_plot, update_cards
+from m3q.eval.report.card import require_cards, update_cards
 from m3q.eval.report.content import Scored, report_of, require_no_strangers, write_report
-from m3q.eval.report.rows import require_own_card
 from m3q.eval.tasks.graded import Suite
 from m3q.eval.tasks.needle import NeedleSuite
 from m3q.quantize.device import named_device
@@ -74,7 +73,7 @@ def evaluate(
             exam.run(progress)
         write_report(folder, report := report_of(candidates, evaluation, notes + own_notes), candidates)
     if evaluation.update_card:
-        update_cards([model.source.folder for model in models], report, progress)
+        update_cards([model.source for model in models], report, progress)
     return folder, report
 
 
@@ -86,9 +85,8 @@ def _require_consistent(evaluation: Evaluation, candidates: Sequence[Scored]) ->
         raise InputError("--url serves one checkpoint, and several are named. Evaluate them one at a time.")
     if evaluation.reference_url and len(references) > 1:
         raise InputError("--reference-url serves one original, and these have several. Evaluate them one at a time.")
-    for each in candidates if evaluation.update_card else ():
-        require_own_card(each.model.source)
-        require_room_for_plot(each.model.source.folder)
+    if evaluation.update_card:
+        require_cards([each.model.source for each in candidates])
 
 
 def _require_able_to_fail(evaluation: Evaluation, models: Sequence[EvalModel], baselines: Sequence[EvalModel]) -> None:

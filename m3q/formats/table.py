@@ -41,7 +41,7 @@ FORMATS: tuple[Format, ...] = (
 )
 PLAIN = Plain().scheme()
 INT = Gptq()  # the default for experts, and the format of dense matrices
-# By `quant_method`, those of other servers than vLLM, which only `inspect` and `eval` read.
+# By `quant_method`, those of other servers than vLLM, which only `inspect`, `eval` and `chat` read.
 EXL3, GGUF = "exl3", "gguf"
 OTHER_RUNTIMES: dict[str, tuple[Format, ...]] = {EXL3: EXL3_FORMATS, GGUF: tuple(GGML_FORMATS.values())}
 

@@ -69,7 +69,8 @@ class Problem:
         file = PlanFile.load(budget.plan, extent_of(model.architecture), formats, key) if budget.plan else PlanFile()
         least, *_, most = formats[budget.format or file.format or key] * 2
         if budget.bits is not None and not least <= budget.bits <= most:
-            raise InputError(f"--bits is {budget.bits}. Give a number from {least} to {most}.")
+            other = f", or --format {taking}" if (taking := format_taking(budget.bits)) else ""
+            raise InputError(f"--bits is {budget.bits}. Give a number from {least} to {most}{other}.")
         has_limit = file.size or (file.serving and file.serving.gpus)
         if has_limit and budget.gpus is None and not budget.size:  # other GPUs would get their own ceiling
             budget = replace(budget, bits=budget.bits or file.bits)
@@ -448,6 +449,12 @@ class Problem:
 def expert_formats() -> dict[str, tuple[float, ...]]:
     """The formats that `--format` or a plan file may name, each with its bit widths."""
     return {key: _bit_widths(each) for key, each in plugin_formats().items()}
+
+
+def format_taking(bits: float) -> str | None:
+    """A format whose bit widths reach this mean: the default, if it can be."""
+    keys = [key for key, widths in expert_formats().items() if widths[0] <= bits <= widths[-1]]
+    return DEFAULT_FORMAT if DEFAULT_FORMAT in keys else next(iter(keys), None)
 
 
 def _bit_widths(format: Format) -> tuple[float, ...]:

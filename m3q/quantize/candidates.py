@@ -13,13 +13,13 @@ from m3q.checkpoint.source import Source
 from m3q.configs.budget import Budget, Mix
 from m3q.configs.manifest import MEASUREMENT_FILE
 from m3q.configs.measurement import Measurement
-from m3q.configs.plan import FORMAT_KEY, Plan
+from m3q.configs.plan import DEFAULT_FORMAT, FORMAT_KEY, Plan
 from m3q.configs.progress import Progress
 from m3q.errors import InputError
 from m3q.formats.table import format_named, plugin_formats
 from m3q.models.roles import Kind
 from m3q.models.sizes import Build
-from m3q.quantize.budget import Problem, expert_formats
+from m3q.quantize.budget import Problem, expert_formats, format_taking
 from m3q.quantize.plan_files import find_measurement
 
 
@@ -69,6 +69,8 @@ def typical_errors(key: str, group_size: int) -> dict[float, float]:
 
 def open_problems(config: Mapping[str, Any], budget: Budget, usual: str | None) -> tuple[list[Problem], dict[str, str]]:
     """The budget in each format that it leaves open, `usual` first, and why any other format cannot take it."""
+    if budget.bits and budget.mix is not Mix.LAYER and (taking := format_taking(budget.bits)) != DEFAULT_FORMAT:
+        usual = taking or usual
     first = Problem.of(config, budget if budget.plan or budget.format is not None else replace(budget, format=usual))
     # A plan file's bit widths are its format's, and --mix layer is for stock vLLM.
     if budget.format or budget.plan or budget.mix is Mix.LAYER:

@@ -83,6 +83,22 @@ def test_eval_scores_files_beside_each_other_in_the_order_of_their_widths(traine
     assert exact < 1e-7 < fine < coarse / 10
 
 
+def test_file_is_plotted_in_the_card_of_the_checkpoint_beside_it(trained, made, quantized, tmp_path):
+    own, before = shutil.copytree(made("m2", None), tmp_path / "own"), runs.contents(quantized[0].parent)
+    flags = "--reference", trained("m2"), *SHORT, "--update-card"
+    runs.evaluate(own, tmp_path / "report", "kl", quantized[0], *flags)
+    assert "m3q-kl.png" in (own / "README.md").read_text() and runs.contents(quantized[0].parent) == before
+    alone = runs.command("eval", quantized[0], "--tasks", "kl", "-o", tmp_path / "alone", *flags, status=2)
+    assert "needs a folder that you can write to" in alone.stderr
+
+
+def test_chat_gives_the_reply_of_the_source(trained, tmp_path):
+    (file,) = llama_cpp.write(trained("m2"), tmp_path / "m2.gguf", "F32")
+    flags = "--prompt", "Hello.", "--max-tokens", 6, "--temperature", 0, "--json"
+    found, expected = (json.loads(runs.command("chat", it, *flags).stdout) for it in (file, trained("m2")))
+    assert found["reply"] + found["reasoning"] == expected["reply"] + expected["reasoning"] != ""
+
+
 def test_tokenizer_is_the_sources(trained, quantized):
     ours, theirs = (load_tokenizer(Source.locate(str(name), any_format=True)) for name in (quantized[0], trained("m2")))
     text = ours.apply_chat_template([{"role": "user", "content": "naïve  12 猫\n"}], tokenize=False)

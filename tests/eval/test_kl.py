@@ -277,6 +277,9 @@ def test_pruned_rescaled_and_rotated_copies_are_compared_in_one_report(trained, 
     assert re.search(r"\$reap\$ +unquantized, 6 of 8 experts .*\n.*\n +moved/model +unquantized", run.stdout)
     labels = {label.get_text() for label in page.kl_against_size(report["checkpoints"]).axes[0].texts}
     assert labels >= {"$reap$\nunquantized, 6 of 8 experts", "rotated/model\nunquantized"}
+    stranger = report["checkpoints"][1] | {"reference": report["checkpoints"][1]["reference"] | {"name": "other"}}
+    legend = page.kl_against_size([*report["checkpoints"][1:], stranger]).legends[0].get_texts()
+    assert len(legend) == 2 and legend[1].get_text() == "unquantized, from other"
     plot = tmp_path / "out/m3q-kl.png"
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert str(tmp_path) not in (tmp_path / "out/m3q-report.html").read_text()

@@ -174,3 +174,13 @@ def test_bandwidth_is_the_cards_unless_it_is_given():
     for text in ("2x96GB@0GB/s", "2x96GB@fast"):
         with pytest.raises(InputError, match="A bandwidth may follow"):
             Gpus.parse(text)
+
+
+def test_width_that_only_the_trellis_has_is_planned_in_it(m3):
+    found = api.plan(m3, bits=1.8)
+    assert (found["recommended"], found["formats"]["int"]["fits"]) == ("trellis", False)
+    assert "--format trellis" in found["commands"]["quantize"]
+    with pytest.raises(InputError, match="from 2 to 8, or --format trellis"):
+        api.plan(m3, bits=1.8, format="int")
+    with pytest.raises(InputError, match=r"from 2 to 8\.$"):
+        api.plan(m3, bits=1.2)

@@ -128,7 +128,7 @@ def test_checkpoints_own_measurement_is_passed_over_for_another_format(editable)
     [
         ({"bits": 3, "format": "nvfp4"}, "--format is 'nvfp4'. Use pairs, int or trellis"),
         ({"bits": 3, "format": ""}, "--format is ''"),
-        ({"bits": 1.8}, "from 2 to 8"),
+        ({"bits": 1.8, "format": "int"}, "from 2 to 8"),
         ({"bits": 0}, "from 2 to 8"),
         ({"bits": 4.5, "format": "pairs"}, "from 1.5 to 4"),
     ],

@@ -117,6 +117,13 @@ def test_rehearsal_keeps_an_unfinished_run_and_shows_a_fault_of_the_whole_model(
     assert "1.0 kB is free" in runs.quantize(source, tmp_path / "other", "--rehearse", status=2).stderr
 
 
+@pytest.mark.parametrize("dense_bits", ["auto", 8])
+def test_rehearsal_says_if_its_sizes_are_assumed(trained, tmp_path, dense_bits):
+    flags = "--effort", "rtn", "--dense-bits", dense_bits, "--rehearse"
+    said = runs.quantize(trained("m2"), tmp_path / "out", *flags, calibrated=False).stdout
+    assert ("assume typical dense widths" in said) == (dense_bits == "auto")
+
+
 def test_rehearsal_finds_a_missing_chat_template_before_any_layer(editable, tmp_path):
     (editable("m2") / "chat_template.jinja").unlink()
     said = runs.quantize(tmp_path / "source", tmp_path / "out", "--rehearse", status=2).stderr

@@ -1,6 +1,7 @@
 """`--update-card`: put a report's scores in a checkpoint's model card, as a table, a plot and the hub's metadata."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from m3q.checkpoint.card import is_own_plot, model_name
+from m3q.checkpoint.source import Source
 from m3q.configs.card import (
     CARD_FILE,
     FRONT_MATTER,
@@ -37,20 +39,31 @@ _REST_OF_TABLE = re.compile(r"(?:\r?\n\|[^\r\n]*)*")
 _KL_ROW = f"| {code_span(KL)} "
 
 
-def require_room_for_plot(folder: Path) -> None:
-    if (folder / PLOT_FILE).exists() and not is_own_plot(folder / PLOT_FILE):
-        raise InputError(f"m3q did not write {folder / PLOT_FILE}, and --update-card would replace it. Move it away.")
+def require_cards(sources: Sequence[Source]) -> None:
+    """A rival that is on the hub, or in a GGUF file, is only plotted."""
+    folders = [source.folder for source in sources if _has_own_card(source)]
+    if not folders:
+        raise InputError(f"--update-card needs a folder that you can write to, and {sources[0].name} is not one.")
+    for plot in (folder / PLOT_FILE for folder in folders):
+        if plot.exists() and not is_own_plot(plot):
+            raise InputError(f"m3q did not write {plot}, and --update-card would replace it. Move it away.")
 
 
-def update_cards(folders: Sequence[Path], report: Mapping[str, Any], progress: Progress) -> None:
-    """Each card gets its own scores, and the plot of all the report's checkpoints."""
-    figure = kl_against_size(report["checkpoints"], fewest=1)
-    plot, asked = figure and png_of(figure), [Path(task).stem for task in report["settings"]["tasks"]]
-    for folder, entry in zip(folders, report["checkpoints"], strict=True):
-        if plot:
-            with replacing(folder / PLOT_FILE) as file:
-                file.write(plot)
-        add_scores(folder, entry, [task for task in entry["results"] if task in asked], progress)
+def _has_own_card(source: Source) -> bool:
+    return not source.revision and source.folder.is_dir() and os.access(source.folder, os.W_OK)
+
+
+def update_cards(sources: Sequence[Source], report: Mapping[str, Any], progress: Progress) -> None:
+    """Each card gets its own scores, and the plot of all the report's checkpoints that have its reference."""
+    entries, asked = report["checkpoints"], [Path(task).stem for task in report["settings"]["tasks"]]
+    for source, entry in zip(sources, entries, strict=True):
+        if not _has_own_card(source):
+            progress.say(f"{source.name} is not a folder that you can write to, so its card is left alone.")
+            continue
+        if figure := kl_against_size([each for each in entries if each["reference"] == entry["reference"]], fewest=1):
+            with replacing(source.folder / PLOT_FILE) as file:
+                file.write(png_of(figure))
+        add_scores(source.folder, entry, [task for task in entry["results"] if task in asked], progress)
 
 
 def add_scores(

@@ -144,12 +144,14 @@ def kl_against_size(entries: Sequence[Mapping[str, Any]], fewest: int = 2) -> An
         return None
     largest = max(entry["total_bytes"] for entry in entries)
     unit, scale = next(((unit, scale) for unit, scale in _UNITS.items() if largest >= scale), ("bytes", 1))
-    points = []
+    references, points = dict.fromkeys(public_name(entry["reference"]) for entry in entries), []
     for name, entry in zip(checkpoint_names(entries), entries, strict=True):
-        result, series = entry["results"][KL], format_of(entry)
+        result, format = entry["results"][KL], format_of(entry)
+        series = f"{format}, from {public_name(entry['reference'])}" if len(references) > 1 else format
         points.append(
-            Point(f"{name}\n{series}", series, entry["total_bytes"] / scale, result["mean"], result["interval"])
+            Point(f"{name}\n{format}", series, entry["total_bytes"] / scale, result["mean"], result["interval"])
         )
-    first, references = entries[0]["results"][KL], dict.fromkeys(public_name(entry["reference"]) for entry in entries)
+    first = entries[0]["results"][KL]
     title = f"KL from {' or '.join(references)}\n{first['tokens']:,} tokens of {first['text']}, with 95% intervals"
-    return kl_plot(points, f"Size of the weights, {unit}", title=title, floor=first["noise_floor"]["mean"])
+    floor = first["noise_floor"]["mean"] if len(references) == 1 else None  # each has its own
+    return kl_plot(points, f"Size of the weights, {unit}", title=title, floor=floor)

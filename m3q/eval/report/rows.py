@@ -1,15 +1,12 @@
 """The tables of scores, for the terminal, the page and a checkpoint's model card."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from m3q.checkpoint.source import Source
 from m3q.configs.card import SCORE_COLUMNS
 from m3q.configs.evaluation import KL
 from m3q.configs.units import size_text
-from m3q.errors import InputError
 from m3q.eval.names import distinct_names
 
 
@@ -120,8 +117,3 @@ def _kl_rows(task: str, result: Mapping[str, Any]) -> Iterator[Row]:
 
 def _kl_interval(result: Mapping[str, Any]) -> str:
     return " to ".join(f"{end:.3g}" for end in result["interval"] or ())
-
-
-def require_own_card(source: Source) -> None:
-    if source.revision or not source.folder.is_dir() or not os.access(source.folder, os.W_OK):
-        raise InputError(f"--update-card needs a folder that you can write to, and {source.name} is not one.")
