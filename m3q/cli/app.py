@@ -50,4 +50,6 @@ def _options(
 def main() -> None:
     # Large tensors then come in huge pages. In a virtual machine, faulting in small ones takes as long as the sums.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # scipy factorizes Hessians between torch's products. The idle threads of each would spin against the other's.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app(prog_name="m3q")

@@ -29,6 +29,7 @@ from m3q.eval.tasks.graded import Metric
 from m3q.eval.text import ScoredText, default_text, text_windows, users_text
 from m3q.eval.trace import SAMPLED_TOKENS, Trace, divergence, record
 from m3q.formats.base import Shape
+from m3q.models.arithmetic import onednn_products
 from m3q.models.model import Model
 from m3q.models.roles import Kind, Role
 from m3q.models.stream import compute_dtype
@@ -99,6 +100,7 @@ class KlTask:
             raise InputError(f"{error}{' --max-disk limits the downloads.' if remote else ''}") from error
         return cls(reference, text, device, notes, evaluation, capacity)
 
+    @onednn_products()
     def run(self, candidates: Sequence[EvalModel], progress: Progress) -> list[dict[str, Any]]:
         dtype, text = compute_dtype(self.device), self.text
         other = torch.float32 if dtype == torch.bfloat16 else torch.bfloat16

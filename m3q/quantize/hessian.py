@@ -56,13 +56,9 @@ def with_extra_damping(hessian: torch.Tensor, damping: float) -> torch.Tensor:
 @contextmanager
 def fast_f32_products() -> Iterator[None]:
     """TF32 on a GPU: ample for steering a rounding, and seven times as fast. Routers must not run under it."""
-    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = gpu.allow_tf32, cpu.fp32_precision
-    gpu.allow_tf32 = True
-    if not torch.cpu._is_amx_tile_supported():
-        # Without AMX this rounds nothing. It only picks oneDNN, which on AMD's AVX-512 is thrice as fast as MKL.
-        cpu.fp32_precision = "bf16"
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
     try:
         yield
     finally:
-        gpu.allow_tf32, cpu.fp32_precision = before
+        matmul.allow_tf32 = before

@@ -41,8 +41,9 @@ def quantize_layers(
     shards = layout.shards[1:] if layout else []
     start = store.ask(lambda work: _first_unfinished(job, layout, work, progress))
     memory = usable_memory(job.device, job.recipe.max_memory)
-    memory //= 1 if job.device.type == "cuda" else stream.ranks.local_world_size
-    groups, hidden = Groups(job.needs.group_within(memory), progress.say), {}
+    on_cpu = job.device.type == "cpu"
+    memory //= stream.ranks.local_world_size if on_cpu else 1
+    groups, hidden = Groups(job.needs.group_within(memory, on_cpu=on_cpu), progress.say), {}
     for name in names if start < count else ():
         loaded = store.load_tensor(_INPUT(start, name), stream.device) if start else stream.embed(job.windows)
         loaded = loaded.to(stream.dtype)  # the run may have begun on another kind of CPU

@@ -8,14 +8,17 @@ from m3q.models.layer import READ_AHEAD
 
 # Experts are tuned in groups of this size, counted in the elements of each one's largest Hessian: 4 for M3.
 _GROUP_ELEMENTS = 160_000_000
+# On a CPU, small groups reuse their memory instead of faulting it in. Each block of rows sweeps the columns again,
+# and that overhead is for the whole group, so more blocks call for larger ones.
+_CPU_GROUP_ELEMENTS_PER_ROW_BLOCK = 2**21
 _BYTES_PER_GROUP_ELEMENT = 48
 _BYTES_PER_HESSIAN_ELEMENT = 16
 _AUTO_ROUND_BYTES_PER_WEIGHT = 18
 _UNCOUNTED_FILES = 1.02  # a draft model, the tokenizer and the shards' headers
 
 
-def experts_at_once(hidden_size: int, expert_width: int) -> int:
-    return max(_GROUP_ELEMENTS // max(hidden_size, 2 * expert_width) ** 2, 1)
+def experts_at_once(hidden_size: int, expert_width: int, elements: int = _GROUP_ELEMENTS) -> int:
+    return max(elements // max(hidden_size, 2 * expert_width) ** 2, 1)
 
 
 def stream_names(preset: Preset, engine: Engine, is_watched: bool = False) -> tuple[str, ...]:
@@ -65,10 +68,11 @@ class Needs:
         """Beyond `working`."""
         return 2 * output_bytes // self.architecture.layers + (self.streams + 2 * beside_gpu) * self._activations
 
-    def group_within(self, memory: float) -> int:
-        """The most experts that can be tuned at once in this memory, and at least one."""
-        architecture = self.architecture
-        usual = experts_at_once(architecture.hidden_size, architecture.expert_width)
+    def group_within(self, memory: float, *, on_cpu: bool = False) -> int:
+        """How many experts to tune at once in this memory: at least one."""
+        architecture, tuning = self.architecture, self.preset.tuning
+        elements = _CPU_GROUP_ELEMENTS_PER_ROW_BLOCK * tuning.row_blocks if on_cpu and tuning else _GROUP_ELEMENTS
+        usual = experts_at_once(architecture.hidden_size, architecture.expert_width, elements)
         best = min(usual * self.batch_factor, architecture.experts)
-        sizes = range(best if self.preset.tuning else 1, 1, -1)
+        sizes = range(best if tuning else 1, 1, -1)
         return next((size for size in sizes if self.working(size) <= memory), 1)

@@ -15,6 +15,7 @@ from m3q.configs.progress import QUIET, Progress
 from m3q.distributed.group import ALONE, ProcessGroup, RankLost
 from m3q.distributed.launch import follow_leader, process_group
 from m3q.distributed.store import SharedStore
+from m3q.models.arithmetic import onednn_products
 from m3q.models.model import Model
 from m3q.models.roles import Kind
 from m3q.models.stream import StreamedModel
@@ -89,6 +90,7 @@ def run(
     return target.publish(layout, costs, reports)
 
 
+@onednn_products()
 def _passes(
     job: Job, stream: StreamedModel, store: SharedStore, lay_out: Callable[[Costs], OutputLayout], progress: Progress
 ) -> tuple[OutputLayout | None, Costs, list[Report]]:
