@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-AUTO_ROUND = "auto-round"
+AUTO_ROUND, AWQ = "auto-round", "awq"
+AWQ_PACKING = "auto_round:auto_awq"  # as auto-round's `packing_format`
 # Stock vLLM would take `auto-round`, and ignore widths by expert. It refuses this name unless m3q's plugin is there.
 MIXED = "autoround_mixed"
 # transformers skips a `quant_method` that it does not know, and fills what it cannot find at random. But it raises,

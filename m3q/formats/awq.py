@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from m3q.configs.quantization import AWQ, AWQ_PACKING
 from m3q.formats import bitstream, integer
 from m3q.formats.affine import AffineFormat
 from m3q.formats.base import Parts, Sampler, Scheme, Shape, Specs, TensorSpec, has_dtype
 from m3q.formats.pack_quantized import AffinePackQuantized
 
-NAME, AUTO_ROUND_PACKING = "awq", "auto_round:auto_awq"
 _BITS, _PER_WORD = 4, 8
 
 
@@ -27,10 +27,10 @@ class Awq(AffineFormat):
     name = "AWQ"
     suffixes = ("qweight", "scales", "qzeros")
     bit_widths = (_BITS,)
-    dialects = (NAME,)
+    dialects = (AWQ,)
 
     def configured(self, section: Mapping[str, Any]) -> "Awq":
-        return Awq(section.get("quant_method") == NAME or section.get("packing_format") == AUTO_ROUND_PACKING)
+        return Awq(section.get("quant_method") == AWQ or section.get("packing_format") == AWQ_PACKING)
 
     def claims(self, specs: Specs) -> bool:
         """GPTQ has the same names, and as many columns of words as of scales. With a part lost, the config decides."""

@@ -31,6 +31,8 @@ DTYPES = {
     "F64": torch.float64,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+STATIC_SCALE = "input_scale"  # one calibrated scale for all of a matrix's inputs
+STATIC_ZERO_POINT = "input_zero_point"
 
 Shape = tuple[int, ...]
 

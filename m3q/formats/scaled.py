@@ -16,8 +16,6 @@ from m3q.formats.base import Format, Parts, Sampler, Scheme, Shape, Specs, Tenso
 from m3q.formats.faults import group_fault
 from m3q.formats.fp8 import LARGEST
 
-STATIC_SCALE = "input_scale"  # one calibrated scale for all of a matrix's inputs
-STATIC_ZERO_POINT = "input_zero_point"
 _SCALE_DTYPES = ("F32", "BF16", "F16")
 
 

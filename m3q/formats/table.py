@@ -8,7 +8,7 @@ import torch
 
 from m3q.errors import InputError
 from m3q.formats.awq import Awq
-from m3q.formats.base import Format, Scheme
+from m3q.formats.base import STATIC_ZERO_POINT, Format, Scheme
 from m3q.formats.exl3 import EXL3_FORMATS
 from m3q.formats.fp8 import BlockFp8, Mxfp8
 from m3q.formats.ggml import GGML_FORMATS
@@ -18,7 +18,7 @@ from m3q.formats.mxfp4 import Mxfp4, QuarkMxfp4
 from m3q.formats.nvfp4 import ModelOptNvfp4, Nvfp4
 from m3q.formats.pack_quantized import AffinePackQuantized, PackQuantized
 from m3q.formats.plain import Plain
-from m3q.formats.scaled import STATIC_ZERO_POINT, ScaledFp8, ScaledIntegers
+from m3q.formats.scaled import ScaledFp8, ScaledIntegers
 from m3q.formats.trellis.format import Trellis
 
 # In the order in which they are asked to claim a matrix. Tensor types decide, since a config names only one format.
@@ -41,6 +41,7 @@ FORMATS: tuple[Format, ...] = (
 )
 PLAIN = Plain().scheme()
 INT = Gptq()  # the default for experts, and the format of dense matrices
+SCALED_FP8 = ScaledFp8()  # what `fp8` declares when it names no block size
 # By `quant_method`, those of other servers than vLLM, which only `inspect`, `eval` and `chat` read.
 EXL3, GGUF = "exl3", "gguf"
 OTHER_RUNTIMES: dict[str, tuple[Format, ...]] = {EXL3: EXL3_FORMATS, GGUF: tuple(GGML_FORMATS.values())}
@@ -93,7 +94,7 @@ def compressed_tensors_scheme(name: str, weights: Mapping[str, Any]) -> Scheme |
 
 def static_input_format(kind: str, bits: int) -> Format | None:
     """The one that rounds activations to this type of compressed-tensors, by one calibrated scale."""
-    return ScaledFp8() if (kind, bits) == ("float", 8) else ScaledIntegers().for_inputs(kind, bits, None)
+    return SCALED_FP8 if (kind, bits) == ("float", 8) else ScaledIntegers().for_inputs(kind, bits, None)
 
 
 def input_format(kind: str, bits: int, group_size: int | None) -> Format | None:

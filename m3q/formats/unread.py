@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from m3q.configs.quantization import AUTO_ROUND, MIXED
+from m3q.configs.quantization import AUTO_ROUND, AWQ, AWQ_PACKING, MIXED
 from m3q.errors import InputError
-from m3q.formats import awq, declared
+from m3q.formats import declared
 from m3q.formats.gptq import VERSION_2_PACKINGS
 from m3q.formats.table import FORMATS, OTHER_RUNTIMES, compressed_tensors_scheme
 
 _METHODS = {AUTO_ROUND, MIXED, "gptq", *(dialect for each in FORMATS for dialect in each.dialects)}
-_PACKINGS = ("auto_round:auto_gptq", awq.AUTO_ROUND_PACKING, *VERSION_2_PACKINGS)
+_PACKINGS = ("auto_round:auto_gptq", AWQ_PACKING, *VERSION_2_PACKINGS)
 _ALGORITHMS = {algorithm for each in FORMATS for algorithm in each.modelopt_algorithms}
 _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")  # Quark's
 
@@ -44,7 +44,7 @@ def _unread(section: Mapping[str, Any]) -> Iterator[str]:
             yield f"auto-round's packing {packing!r}"
     elif method == "gptq":
         yield from _gptq(section)
-    elif method == awq.NAME:
+    elif method == AWQ:
         yield from _awq(section)
     elif method == "modelopt":
         yield from _modelopt(section.get("quantization", section))

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from m3q.configs.quantization import AUTO_ROUND, MIXED
+from m3q.configs.quantization import AUTO_ROUND, AWQ_PACKING, MIXED
 from m3q.convert.verify.findings import CONVERT, Findings
 from m3q.errors import with_count
-from m3q.formats import awq
 from m3q.formats.base import WHOLE_ROW
 from m3q.formats.table import PLAIN
 from m3q.models.dialects.auto_round import BACKEND_KEY, AutoRoundReading, GptqReading
@@ -21,7 +20,7 @@ from m3q.models.served import ServedModule, embedding_module, served_modules
 def check_declaration(index: ModelIndex, findings: Findings) -> None:
     section, modules = quantization_section(index.config), served_modules(index.family, index.architecture)
     method = section.get("quant_method")
-    with_plugin = method in (AUTO_ROUND, MIXED) and section.get("packing_format") != awq.AUTO_ROUND_PACKING
+    with_plugin = method in (AUTO_ROUND, MIXED) and section.get("packing_format") != AWQ_PACKING
     modules += [embedding_module(index.family)] if with_plugin else []
     _check_fused_groups(index, modules, with_plugin, findings)
     with refusing_malformed(CONVERT):

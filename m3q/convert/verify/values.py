@@ -9,9 +9,9 @@ import torch
 from m3q.checkpoint.reader import Checkpoint, LazyParts
 from m3q.convert.verify.findings import Findings
 from m3q.errors import with_count
+from m3q.formats.base import STATIC_ZERO_POINT
 from m3q.formats.faults import CACHE_RANGE, F32_RANGE, NOT_FINITE, range_fault
 from m3q.formats.kv_cache import CACHE_SUFFIXES
-from m3q.formats.scaled import STATIC_ZERO_POINT
 from m3q.formats.table import INPUT_SUFFIXES, PLAIN
 from m3q.models.index import ModelIndex, quantization_section
 from m3q.models.magnitudes import require_plausible, sampled_faults

@@ -7,9 +7,8 @@ from typing import Any
 
 from m3q.configs.patterns import pattern_finds
 from m3q.configs.plan import DEFAULT_FORMAT, UNQUANTIZED
-from m3q.configs.quantization import AUTO_ROUND, MIXED
+from m3q.configs.quantization import AUTO_ROUND, AWQ, AWQ_PACKING, MIXED
 from m3q.errors import InputError
-from m3q.formats import awq
 from m3q.formats.base import Activations, Format, Scheme
 from m3q.formats.table import INT, PLAIN, dialect_format, format_named
 from m3q.models.dialects.reading import Rule, agreed
@@ -97,8 +96,8 @@ class AutoRoundReading:
 
     def __init__(self, section: Mapping[str, Any]) -> None:
         self._packing = section.get("packing_format", _PACKING)
-        self.is_awq = self._packing == awq.AUTO_ROUND_PACKING  # which is stock vLLM's, and not the plugin's
-        self._integers = dialect_format(awq.NAME) if self.is_awq else INT.configured(section)
+        self.is_awq = self._packing == AWQ_PACKING  # which is stock vLLM's, and not the plugin's
+        self._integers = dialect_format(AWQ) if self.is_awq else INT.configured(section)
         self._declared = DeclaredSchemes(section, self._integers)
         self.default = Method(self._declared.default)
 

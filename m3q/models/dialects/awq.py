@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from m3q.configs.quantization import AWQ
 from m3q.errors import InputError
-from m3q.formats.awq import NAME
 from m3q.formats.base import Activations
 from m3q.formats.table import dialect_format
 from m3q.models.dialects.reading import Rule, agreed
@@ -18,7 +18,7 @@ class AwqReading:
         self._section = section
         self.listed: list[str] = section.get("modules_to_not_convert") or []
         group_size = section["q_group_size" if "q_group_size" in section else "group_size"]
-        self._method = Method(dialect_format(NAME).scheme(group_size=group_size))
+        self._method = Method(dialect_format(AWQ).scheme(group_size=group_size))
 
     def methods(self, module: ServedModule, names: list[str]) -> list[Method]:
         if "zero_point" not in self._section:

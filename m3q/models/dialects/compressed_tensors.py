@@ -9,8 +9,7 @@ from typing import Any
 
 from m3q.configs.patterns import pattern_finds
 from m3q.errors import InputError
-from m3q.formats.base import Activations
-from m3q.formats.scaled import STATIC_SCALE
+from m3q.formats.base import STATIC_SCALE, Activations
 from m3q.formats.table import PLAIN, compressed_tensors_scheme, input_format, static_input_format
 from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight

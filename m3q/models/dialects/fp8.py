@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from m3q.errors import InputError
-from m3q.formats.base import Activations
-from m3q.formats.scaled import STATIC_SCALE, ScaledFp8
-from m3q.formats.table import dialect_format
+from m3q.formats.base import STATIC_SCALE, Activations
+from m3q.formats.table import SCALED_FP8, dialect_format
 from m3q.models.dialects.compressed_tensors import activations_of
 from m3q.models.dialects.reading import Rule, agreed
 from m3q.models.index import PLAIN_METHOD, Method, StoredWeight
@@ -23,7 +22,7 @@ class Fp8Reading:
     def __init__(self, section: Mapping[str, Any]) -> None:
         self._ignored: list[str] = section.get("ignored_layers") or section.get("modules_to_not_convert") or []
         blocks, scheme = section.get("weight_block_size"), section.get("activation_scheme", "dynamic")
-        format = dialect_format(NAME).configured({"weight_block_size": blocks}) if blocks else ScaledFp8()
+        format = dialect_format(NAME).configured({"weight_block_size": blocks}) if blocks else SCALED_FP8
         self._method = Method(format.scheme(), has_input_scale=scheme == "static")
         if blocks and scheme != "dynamic":
             raise InputError(
@@ -44,7 +43,7 @@ class Fp8Reading:
         return [Rule(entry, quantizes=False) for entry in self._ignored]
 
     def activations(self, stored: StoredWeight, names: Sequence[str]) -> Activations | None:
-        if stored.format == ScaledFp8():
+        if stored.format == SCALED_FP8:
             is_static = self._method.has_input_scale
             return Activations(stored.format, STATIC_SCALE) if is_static else activations_of(stored, _BY_TOKEN)
         return Activations(stored.format) if NAME in stored.format.dialects else None

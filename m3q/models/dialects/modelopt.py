@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from m3q import __version__
-from m3q.formats.base import Activations
-from m3q.formats.scaled import STATIC_SCALE
+from m3q.formats.base import STATIC_SCALE, Activations
 from m3q.formats.table import FORMATS, PLAIN, format_named
 from m3q.models.dialects.reading import Rule, agreed, cache_scheme
 from m3q.models.index import PLAIN_METHOD, Method, ModelIndex, StoredWeight
