@@ -1,3 +1,3 @@
 """Fit MiniMax mixture-of-experts checkpoints to the GPUs you own."""
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"

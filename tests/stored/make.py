@@ -1,7 +1,9 @@
 """Write `VERSION.zip`: one of everything that users store. Run `python -m tests.stored.make` for each release."""
 
 import contextlib
+import json
 import os
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -35,6 +37,25 @@ def make_everything():
             runs.command(*QUANTIZE, "-o", folder, status=1)
 
 
+def decoded_rows(folder):
+    """Every 16th row of each weight, as this release decodes it."""
+    tensors = tiny.read(runs.convert(folder, Path("decoded"), "bf16").folder)
+    shutil.rmtree("decoded")
+    return {name: tensor[::16].contiguous() for name, tensor in tensors.items()}
+
+
+def make_trellis():
+    """Every width of the trellis, beside dense matrices, a head and an embedding that are packed."""
+    tiny.build(Path("wide"), tiny.m2_config(1, hidden_size=128, intermediate_size=128, num_local_experts=4))
+    widths = {"0": {"gate_up": [1.5, 2, 2.5, 3], "down": [3.5, 4, 8, 3]}}
+    pins = [{"role": role, "bits": bits} for role, bits in (("attention", 5), ("head", 6), ("embedding", 8))]
+    Path("wide/plan.json").write_text(json.dumps({"layers": widths, "pins": pins}))
+    flags = "--format", "trellis", "--plan", "wide/plan.json", "--effort", "rtn", "--device", "cpu"
+    runs.command("quantize", "wide", *flags, "-o", "trellis")
+    shutil.rmtree("wide")
+    tiny.save_file(decoded_rows(Path("trellis")), "trellis-rows.safetensors")
+
+
 def main():
     with (
         zipfile.ZipFile(Path(__file__).with_name(f"{__version__}.zip"), "x", zipfile.ZIP_LZMA) as archive,
@@ -43,6 +64,7 @@ def main():
     ):
         os.environ["M3Q_CACHE"] = "cache"
         make_everything()
+        make_trellis()
         for name, content in sorted(runs.contents(Path()).items()):
             archive.writestr(zipfile.ZipInfo(name), content.replace(f"{Path.cwd()}/".encode(), b""), zipfile.ZIP_LZMA)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests import runs, tiny
-from tests.stored.make import EVALUATE, QUANTIZE, STOPPED_AT
+from tests.stored.make import EVALUATE, QUANTIZE, STOPPED_AT, decoded_rows
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem, autouse=True)
@@ -36,6 +36,13 @@ def test_checkpoints_verify_and_convert_and_are_known_as_finished():
     again = runs.convert("quantized", Path("again")).folder
     torch.testing.assert_close(tiny.read(again), tiny.read(Path("native")), rtol=0, atol=0)
     assert "already holds" in runs.command(*QUANTIZE, "-o", "quantized").stderr
+
+
+def test_trellis_decodes_to_the_same_weights(release):
+    if release == "0.1.0":
+        pytest.skip("it had no trellis")
+    runs.verify("trellis")
+    torch.testing.assert_close(decoded_rows(Path("trellis")), tiny.load_file("trellis-rows.safetensors"))
 
 
 def test_plans_and_the_measurement_give_the_same_widths():
