@@ -19,11 +19,12 @@ PACKAGE := -e .
 
 .PHONY: demo test test-vllm test-vllm-gpu test-install lint format hooks lock
 
-# On a GPU the default effort is `standard`, which needs the calibration datasets.
+# Sized for five minutes on two cores, where two ranks are faster than two threads. A real run needs far more tokens.
+DEMO_RANKS = $(shell nvidia-smi >/dev/null 2>&1 || echo --devices cpu,cpu)
 demo: $(VENV)/.installed
-	$(BIN)/m3q quantize --bits 3.2 --effort fast -o demo-output
-	$(BIN)/m3q chat demo-output --prompt "In two sentences, why is the sky blue?" --max-tokens 80
-	$(BIN)/m3q eval demo-output --tasks kl --seq-len 256 --limit 5 -o demo-report
+	$(BIN)/m3q quantize --size 685MB --effort fast --samples 4 --seq-len 256 $(DEMO_RANKS) -o demo-output
+	$(BIN)/m3q chat demo-output --prompt "In one sentence, why is the sky blue?" --max-tokens 80
+	$(BIN)/m3q eval demo-output --tasks kl --seq-len 128 --limit 5 -o demo-report
 
 test: lint
 	$(BIN)/pytest -q -n 2

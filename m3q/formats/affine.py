@@ -22,8 +22,8 @@ def decode(
     """F32 `[out, in]`. Zero points and scales are `[out, groups]`; `groups` has each input's, if they are reordered."""
     zero_points = zero_points.float().expand_as(scales)
     if groups is None:
-        centred = codes.unflatten(-1, (scales.shape[1], -1)) - zero_points.unsqueeze(-1)
-        return integer.decode(centred.flatten(-2), scales)
+        values = codes.to(torch.float32, copy=True).unflatten(-1, (scales.shape[1], -1))
+        return values.sub_(zero_points.unsqueeze(-1)).mul_(scales.float().unsqueeze(-1)).flatten(-2)
     if not _are_known(groups, scales.shape[1]):
         raise InputError(f"Its order of inputs {UNKNOWN_GROUP}")
     return (codes - zero_points[:, groups]).mul_(scales[:, groups])
