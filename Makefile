@@ -22,7 +22,8 @@ PACKAGE := -e .
 # Sized for five minutes on two cores, where two ranks are faster than two threads. A real run needs far more tokens.
 DEMO_RANKS = $(shell nvidia-smi >/dev/null 2>&1 || echo --devices cpu,cpu)
 demo: $(VENV)/.installed
-	$(BIN)/m3q quantize --size 685MB --effort fast --samples 4 --seq-len 256 $(DEMO_RANKS) -o demo-output
+	$(BIN)/m3q quantize --size 685MB --effort fast --calib builtin --samples 4 --seq-len 256 \
+		$(DEMO_RANKS) -o demo-output
 	$(BIN)/m3q chat demo-output --prompt "In one sentence, why is the sky blue?" --max-tokens 80
 	$(BIN)/m3q eval demo-output --tasks kl --seq-len 128 --limit 5 -o demo-report
 
