@@ -76,7 +76,7 @@ def model_card(manifest: Manifest, serving: Serving, source_card: Path) -> str:
     metadata = _metadata(manifest, serving, {"license": "other"} | licence if licence_files else licence)
     settings = {**conversion.get("made_with", {}), **manifest.settings}
     experts = f"{manifest.expert_bits:.3f} bits a weight, {manifest.stored_bits:.3f} as stored"
-    title = f"as {settings['target']}" if conversion else f"at {manifest.expert_bits:.3g} bits"
+    title = f"at {manifest.expert_bits:.3g} bits" + (f", as {settings['target']}" if conversion else "")
     if (fewest := manifest.rounded_bits) and fewest < manifest.expert_bits:
         experts += f". **They were rounded to {fewest:.3g} bits before**, and keep what that lost."
         title += f", from {fewest:.3g} bits"
@@ -106,7 +106,7 @@ def model_card(manifest: Manifest, serving: Serving, source_card: Path) -> str:
         sections += ["## Notes", "\n".join(f"- {code_span(note)}" for note in serving.notes)]
     if manifest.left_out:
         sections += [
-            "## Left out of the source",
+            "## Replaced or left out",
             "\n".join(f"- {code_span(k)}: {code_span(v)}" for k, v in manifest.left_out.items()),
         ]
     return "\n\n".join(sections) + "\n"

@@ -52,7 +52,9 @@ def convert(
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Write a checkpoint in a format that a server reads, and verify it. After an interruption, it goes on.
+    """Write a checkpoint in a format that a server reads.
+
+    It ends by verifying the result. After an interruption, it goes on.
 
     Examples:
         m3q convert CKPT --target vllm-native
@@ -87,4 +89,6 @@ def _upload_lines(found: dict[str, Any], manifest: Manifest) -> list[str]:
     lines = [f"To put scores in its card: m3q eval {shlex.quote(found['output'])} --tasks kl --update-card"]
     if not base_model(manifest.source):
         lines.append(f"Its source was a folder, so add `base_model: OWNER/NAME` to the metadata in its {CARD_FILE}.")
+    if found["needs_plugin"]:
+        lines.append(f"Its users need m3q's plugin, so say in its {CARD_FILE} where they can get m3q.")
     return [*lines, f"To publish it: {found['upload']}"]

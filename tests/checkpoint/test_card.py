@@ -31,6 +31,8 @@ def test_card_has_the_hubs_metadata_and_the_way_to_serve(hub, editable, tmp_path
         about = {"base_model": REPO, "base_model_relation": "quantized", "pipeline_tag": task}
         assert card.data.to_dict() == LICENCE | about | {"library_name": "vllm", "tags": ["m3q"]}
         assert "pip install 'path/to/m3q[vllm]'" in card.text and "\nvllm serve " in card.text
+        assert f", at {run.manifest['expert_bits']:.3g} bits" in card.text.strip().splitlines()[0]
+    assert "where they can get m3q" in run.stdout
     assert shlex.split(run.stdout.splitlines()[-1].partition(": ")[2]) == ["hf", "upload", "pr-t", str(run.folder)]
 
 
