@@ -23,7 +23,8 @@ _TASKS, _GATES, _BACKENDS = "Tasks", "Gates, which exit with 1", "Back ends"
 
 def evaluate(
     tasks: Annotated[
-        list[str], _option(_TASKS, "kl, needle, or lm-eval's tasks, groups or YAML files, with commas between.")
+        list[str],
+        _option(_TASKS, "kl, needle, or lm-eval's tasks, groups or YAML files, with commas between.", metavar="TASKS"),
     ],
     checkpoints: Annotated[
         list[str] | None,
@@ -51,11 +52,16 @@ def evaluate(
     text: Annotated[
         list[Path] | None,
         _option(
-            _TASKS, "For kl and needle: a file, folder or dataset; may be repeated.", show_default="a built-in one"
+            _TASKS,
+            "For kl and needle: a file, folder or dataset; may be repeated.",
+            metavar="DATA",
+            show_default="a built-in one",
         ),
     ] = None,
     seq_len: Annotated[int | None, _option(_TASKS, "Tokens in a window of kl.", show_default="by model")] = None,
-    context: Annotated[list[str] | None, _option(_TASKS, "Lengths for needle, such as 8k,32k.")] = None,
+    context: Annotated[
+        list[str] | None, _option(_TASKS, "Lengths for needle, such as 8k,32k.", metavar="TOKENS")
+    ] = None,
     allow_unsafe_code: Annotated[
         bool, _option(_TASKS, "Let a task run the code that the model writes.", "--allow-unsafe-code")
     ] = False,
@@ -70,7 +76,8 @@ def evaluate(
         Cache, _option(_BACKENDS, "The candidates' KV and indexer caches. auto is the budget's.")
     ] = Cache.AUTO,
     max_disk: Annotated[
-        str | None, _option(_BACKENDS, "For kl: keep no more of a hub model on the disk, such as 100GB.")
+        str | None,
+        _option(_BACKENDS, "For kl: keep no more of a hub model on the disk, such as 100GB.", metavar="SIZE"),
     ] = None,
     url: Annotated[str | None, _option(_BACKENDS, "The candidate's server. Its key is M3Q_API_KEY.")] = None,
     reference_url: Annotated[

@@ -59,10 +59,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier m3q r
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 DebugFlag = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 
-Bits = Annotated[
-    float | None,
-    _budget(help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8; from 1.5 for trellis."),
-]
+BITS_HELP = "Ceiling on the mean width of routed experts, scales not counted: 2 to 8; from 1.5 for trellis."
 Size = Annotated[str | None, _budget(metavar="SIZE", help="Ceiling on the checkpoint's size, such as 170GB or 160GiB.")]
 GpusFlag = Annotated[
     str | None, _budget(metavar="GPUS", help="What is to serve it: 2x96GB, 2xRTX-PRO-6000, 1xH200, or auto.")
@@ -87,7 +84,7 @@ FormatFlag = Annotated[
     _formats(
         metavar="int|trellis",
         help="Of the routed experts. The trellis loses about half as much in the same bytes.",
-        show_default=DEFAULT_FORMAT,
+        show_default=f"{DEFAULT_FORMAT} for quantize; plan compares both",
     ),
 ]
 DenseBits = Annotated[

@@ -9,7 +9,8 @@ from m3q.cli.summary import table_lines
 from m3q.cli.terminal import FAILED, Outcome, Terminal, conclude
 from m3q.configs.budget import Budget
 from m3q.configs.gpus import GIB
-from m3q.configs.units import duration_text, size_text
+from m3q.configs.units import duration_text, parse_bits, size_text
+from m3q.errors import InputError
 
 _files = options.group("Files")
 _SIZES = "Expert bits", "As stored", "Size"
@@ -32,7 +33,7 @@ _SHARES = {
 
 def plan(
     source: options.SourceName = None,
-    bits: options.Bits = None,
+    bits: Annotated[str | None, options.group("Budget")(metavar="BITS", help=options.BITS_HELP)] = None,
     size: options.Size = None,
     gpus: options.GpusFlag = None,
     context: options.Context = None,
@@ -69,6 +70,9 @@ def plan(
     settings = options.flags_for(Budget, locals())
 
     def work(terminal: Terminal) -> Outcome:
+        settings["bits"] = None if bits is None else parse_bits(bits, "--bits")
+        if isinstance(settings["bits"], list):
+            raise InputError("plan takes one size at a time. Run it for each; only quantize takes several --bits.")
         name = options.given_or_demo(source, terminal)
         found = api.plan(name, output=output, measurement=measurement, plot=plot, progress=terminal, **settings)
         return Outcome(found, "\n".join(_lines(found)), 0 if found["fits"] else FAILED)

@@ -21,8 +21,7 @@ def quantize(
         str | None,
         Option(
             metavar="BITS[,BITS...]",
-            help="Ceiling on the mean width of routed experts, scales not counted: 2 to 8; from 1.5 for trellis. "
-            "Several, as in 2.5,3.2,4, give an output each from one measurement.",
+            help=f"{options.BITS_HELP} Several, as in 2.5,3.2,4, give an output each from one measurement.",
             rich_help_panel="Budget",
         ),
     ] = None,

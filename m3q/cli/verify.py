@@ -26,7 +26,9 @@ def verify(
     as_json: options.JsonFlag = False,
     debug: options.DebugFlag = False,
 ) -> None:
-    """Check that vLLM would serve a checkpoint as it was meant, with no GPU and no vLLM. Exits with 1 if not.
+    """Check that vLLM would serve a checkpoint as it was meant.
+
+    It needs no GPU and no vLLM, and exits with 1 if the check fails.
 
     Example:
         m3q verify CKPT --source SRC
@@ -53,7 +55,9 @@ def verify(
 def inspect(
     checkpoint: options.Checkpoint = None, as_json: options.JsonFlag = False, debug: options.DebugFlag = False
 ) -> None:
-    """Show a checkpoint's family, layout, bytes by role and widths by layer, from its headers alone.
+    """Show what a checkpoint holds, from its headers alone.
+
+    That is its family, layout, bytes by role and widths by layer.
 
     Example:
         m3q inspect CKPT

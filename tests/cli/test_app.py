@@ -31,10 +31,18 @@ def test_help_has_every_flag_in_a_group_and_examples_that_parse(name):
     command, shown = get_command(runs.app).commands[name], runs.command(name, "--help").stdout
     flags = [flag for each in command.params for flag in each.opts if flag.startswith("--")]
     assert all(re.search(rf"^  (-\w, )?{flag}\s", shown, re.MULTILINE) for flag in flags)
-    assert "<bool>" not in shown and re.search(r"^  --json  +Print", shown, re.MULTILINE)
+    assert not re.search(r"<bool>|<list", shown) and re.search(r"^  --json  +Print", shown, re.MULTILINE)
     assert len(re.findall(r"^  -", shown.partition("\nGeneral:")[2], re.MULTILINE)) in range(3, 9), "name a group"
     examples = re.findall(rf"^  m3q {name} (.*)", shown, re.MULTILINE)
     assert examples and all(command.make_context(name, shlex.split(words)).params for words in examples)
+
+
+def test_no_summary_of_a_command_is_cut_off():
+    assert "...\n" not in runs.command("--help").stdout.partition("Commands:")[2]
+
+
+def test_plan_refuses_several_sizes():
+    assert "one size at a time" in runs.command("plan", "--bits", "2.5,3.2", status=2).stderr
 
 
 def test_version():
