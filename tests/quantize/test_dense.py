@@ -185,13 +185,14 @@ def test_costs_are_of_the_size_of_the_real_kl_and_a_narrow_head_gains_by_ldlq(ed
     run = runs.quantize(source, tmp_path / "out", "--plan", tmp_path / "pins.json", "--samples", 32, "--effort", "fast")
     costs = {(it["role"], it["layer"]): it["costs"] for it in run.json("m3q-measurement.json")["dense"]}
     model = tiny.load(source)
-    text, exact = model.get_decoder(), model(input_ids=windows).logits.log_softmax(-1)
+    # Some of these KLs are near 1e-8, where F32's log-probabilities are noise.
+    text, exact = model.get_decoder(), model(input_ids=windows).logits.double().log_softmax(-1)
 
     def kl_with(weights, rounded):
         originals = [weight.data for weight in weights]
         for weight in weights:
             weight.data = rounded(weight.data)
-        found = model(input_ids=windows).logits.log_softmax(-1)
+        found = model(input_ids=windows).logits.double().log_softmax(-1)
         for weight, original in zip(weights, originals, strict=True):
             weight.data = original
         return (exact.exp() * (exact - found)).sum(-1).mean().item()

@@ -93,8 +93,9 @@ def test_report_keeps_its_fields_and_its_cache_is_used():
     assert "Candidate: cached" in run.stderr and "Answering" not in run.stderr
     assert before.keys() <= after.keys()
     assert all(result.items() <= after["results"][task].items() for task, result in before["results"].items())
+    # Another CPU rounds F32 log-probabilities otherwise.
     assert answer(*EVALUATE, "--fresh")["results"]["kl"]["mean"] == pytest.approx(
-        before["results"]["kl"]["mean"], rel=0.01
+        before["results"]["kl"]["mean"], rel=0.01, abs=2e-7
     )
 
 
