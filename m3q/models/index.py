@@ -122,7 +122,7 @@ def take_inventory(family: Family, config: Mapping[str, Any], specs: Mapping[str
     architecture, formats, found = family.architecture(config), formats_for(quantization_section(config)), Inventory()
     shapes = allowed_shapes(architecture)
     held_by: dict[Role, str] = {}
-    for module, tensors in _by_module(_take_passthrough(family, specs, found)).items():
+    for module, tensors in _by_module(_take_passthrough(family, specs, found), found).items():
         role = family.role_of(module)
         members = members_of(role, architecture.experts) if role else []
         if role is None or not all(member in shapes for member in members):
@@ -183,7 +183,7 @@ def _take_passthrough(family: Family, specs: Mapping[str, TensorSpec], found: In
     return others
 
 
-def _by_module(names: list[str]) -> dict[str, dict[str, str]]:
+def _by_module(names: list[str], found: Inventory) -> dict[str, dict[str, str]]:
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         module, suffix = split_name(name)
@@ -192,6 +192,8 @@ def _by_module(names: list[str]) -> dict[str, dict[str, str]]:
             module = f"{attention}.{CACHE_PROJECTIONS[suffix]}"
         elif suffix == _OUTPUT_SCALE and module.endswith((".q_proj", ".k_proj", ".v_proj")):
             suffix = f"{module.removesuffix('_proj')[-1]}_scale"
+        if spare := modules[module].get(suffix):
+            found.duplicates[spare] = name
         modules[module][suffix] = name
     return modules
 

@@ -50,6 +50,21 @@ def test_scale_is_a_power_of_two_that_any_type_and_kernel_can_use(peak, scale):
     assert cache_scale(torch.tensor(peak)).half().item() == scale
 
 
+@pytest.mark.parametrize("other", ["k_proj.k_scale", "attn.k_scale", "k_proj.output_scale"])
+def test_a_scale_under_two_names_is_a_second_copy_and_must_be_equal(editable, tmp_path, other):
+    def store(tensors, second):
+        tensors["model.layers.0.self_attn.k_scale"] = torch.tensor([0.5])
+        tensors[f"model.layers.0.self_attn.{other}"] = torch.tensor([second])
+
+    source = editable("m2", lambda tensors: store(tensors, 0.5))
+    assert "second copies" in json.dumps(runs.convert(source, tmp_path / "same", "bf16").manifest["left_out"])
+    tensors = tiny.read(source)
+    store(tensors, 4.0)
+    tiny.save(source, tensors)
+    refusal = runs.command("convert", source, "--target", "bf16", "-o", tmp_path / "other", status=2).stderr
+    assert "but differ" in refusal and other in refusal
+
+
 def test_with_no_data_there_are_none(made):
     assert not scales_of(made("m2", "mixed"))
 
