@@ -50,6 +50,8 @@ def plan(
     progress: Progress = QUIET,
     **settings: Any,
 ) -> Result:
+    if isinstance(settings.get("bits"), list | tuple):
+        raise InputError("plan takes one size at a time. Run it for each; only quantize takes several --bits.")
     budget = settings_of(Budget, settings)
     from m3q.quantize.plan import plan as run
 

@@ -10,7 +10,6 @@ from m3q.cli.terminal import FAILED, Outcome, Terminal, conclude
 from m3q.configs.budget import Budget
 from m3q.configs.gpus import GIB
 from m3q.configs.units import duration_text, parse_bits, size_text
-from m3q.errors import InputError
 
 _files = options.group("Files")
 _SIZES = "Expert bits", "As stored", "Size"
@@ -71,8 +70,6 @@ def plan(
 
     def work(terminal: Terminal) -> Outcome:
         settings["bits"] = None if bits is None else parse_bits(bits, "--bits")
-        if isinstance(settings["bits"], list):
-            raise InputError("plan takes one size at a time. Run it for each; only quantize takes several --bits.")
         name = options.given_or_demo(source, terminal)
         found = api.plan(name, output=output, measurement=measurement, plot=plot, progress=terminal, **settings)
         return Outcome(found, "\n".join(_lines(found)), 0 if found["fits"] else FAILED)
