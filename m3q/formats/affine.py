@@ -22,6 +22,7 @@ def decode(
     """F32 `[out, in]`. Zero points and scales are `[out, groups]`; `groups` has each input's, if they are reordered."""
     zero_points = zero_points.float().expand_as(scales)
     if groups is None:
+        # In place: going through `integer.decode` takes a CPU over twice as long.
         values = codes.to(torch.float32, copy=True).unflatten(-1, (scales.shape[1], -1))
         return values.sub_(zero_points.unsqueeze(-1)).mul_(scales.float().unsqueeze(-1)).flatten(-2)
     if not _are_known(groups, scales.shape[1]):
